@@ -1,0 +1,108 @@
+"""Reading the published checkpoints, without running any code that they hold."""
+
+import logging
+import math
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.utils import MetaKeys, SpaceKeys, TraceKeys
+from torch import nn
+
+from monai_trt.maisi.definitions import Definition
+from monai_trt.maisi.errors import MaisiError, first_line
+
+logger = logging.getLogger(__name__)
+
+
+def load_checkpoints(networks: nn.Module, definition: Definition, folder: Path) -> float:
+    """Replace every weight of the three networks, or raise. Returns the scale factor of the latent."""
+    unet_file, controlnet_file, autoencoder_file = (
+        _find(folder, definition[f"trained_{name}_path"]) for name in ("diffusion", "controlnet", "autoencoder")
+    )
+    unet, controlnet, autoencoder = map(networks.get_submodule, ("diffusion_unet", "controlnet", "autoencoder"))
+
+    checkpoint = _read(unet_file)
+    _load(unet, _entry(checkpoint, "unet_state_dict", unet_file), unet_file)
+    scale_factor = _scale_factor(checkpoint, unet_file)
+
+    # The ControlNet is trained from a copy of the UNet, and takes from there what its own file leaves out.
+    state = _entry(_read(controlnet_file), "controlnet_state_dict", controlnet_file)
+    _load(controlnet, state, controlnet_file, inherited=unet.state_dict())
+
+    checkpoint = _read(autoencoder_file)
+    _load(autoencoder, checkpoint.get("unet_state_dict", checkpoint), autoencoder_file)
+    return scale_factor
+
+
+def _find(folder: Path, name: str) -> Path:
+    # The published repositories keep their checkpoints under models/.
+    for file in (folder / name, folder / "models" / name):
+        if file.is_file():
+            return file
+    raise MaisiError(f"no checkpoint {name} in {folder}")
+
+
+def _read(file: Path) -> Mapping[str, Any]:
+    try:
+        with torch.serialization.safe_globals(_plain_data_types()):
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise MaisiError(f"{file} is not a checkpoint, or holds objects that are not safe to load") from error
+    except Exception as error:  # a damaged file can fail in any layer of the reader
+        raise MaisiError(f"cannot read the checkpoint {file}: {first_line(error)}") from error
+    if not isinstance(checkpoint, Mapping):
+        raise MaisiError(f"{file} holds a {type(checkpoint).__name__}, not a dict of weights")
+    return checkpoint
+
+
+def _plain_data_types() -> list[Any]:
+    """Training saves the scale factor as a MetaTensor, which carries a NIfTI header in NumPy arrays."""
+    dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"}
+    builders: list[Any] = [np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]]
+    # NumPy 2 renamed the module of these two, and a file has the name that it was saved under.
+    renamed = [(f, f"numpy.{core}.multiarray.{f.__name__}") for f in builders for core in ("core", "_core")]
+    return [MetaTensor, MetaKeys, SpaceKeys, TraceKeys, np.ndarray, np.dtype, *dtypes, *renamed]
+
+
+def _entry(checkpoint: Mapping[str, Any], key: str, file: Path) -> Any:
+    if key not in checkpoint:
+        raise MaisiError(f"{file} has no entry {key!r}")
+    return checkpoint[key]
+
+
+def _scale_factor(checkpoint: Mapping[str, Any], file: Path) -> float:
+    entry = _entry(checkpoint, "scale_factor", file)
+    try:
+        value = float(entry)
+    except (TypeError, ValueError, RuntimeError):
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise MaisiError(f"the scale_factor in {file} is not a positive number")
+    return value
+
+
+def _load(network: nn.Module, state: Any, file: Path, inherited: Mapping[str, torch.Tensor] | None = None) -> None:
+    if not isinstance(state, Mapping):
+        raise MaisiError(f"{file} holds a {type(state).__name__} where a dict of weights belongs")
+    wanted = network.state_dict()
+    given = {**(inherited or {}), **state}
+    for key, tensor in wanted.items():
+        if not isinstance(given.get(key), torch.Tensor):
+            problem = f"it has no {key}"
+        elif given[key].shape != tensor.shape:
+            problem = f"{key} has shape {tuple(given[key].shape)}, not {tuple(tensor.shape)}"
+        else:
+            continue
+        raise MaisiError(f"{file} does not fit the model: {problem}. The published weights need --model rflow")
+    network.load_state_dict({key: given[key] for key in wanted})
+
+    # NVIDIA's scripts pass over both of these in silence, so the published files may rely on that.
+    if unused := [key for key in state if key not in wanted]:
+        logger.warning("%s has %d entries that the network does not use, such as %s", file, len(unused), unused[0])
+    if borrowed := [key for key in wanted if key not in state]:
+        logger.warning("%s lacks %d entries, such as %s: they come from the UNet", file, len(borrowed), borrowed[0])

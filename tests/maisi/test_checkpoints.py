@@ -1,0 +1,86 @@
+from fractions import Fraction
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from monai.data import DataLoader
+from monai.transforms import Compose, LoadImage, Orientation
+
+from monai_trt.maisi import build_network
+from monai_trt.maisi.errors import MaisiError
+from monai_trt.maisi.networks import Networks
+
+UNET, CONTROLNET, AUTOENCODER = "diff_unet_3d_rflow-ct.pt", "controlnet_3d_rflow-ct.pt", "autoencoder_v1.pt"
+
+
+@pytest.fixture
+def files():
+    """The published layouts, holding other weights than the default random ones."""
+    unet, controlnet, autoencoder = (
+        build_network("demo", name, seed=1).state_dict() for name in ("diffusion_unet", "controlnet", "autoencoder")
+    )
+    return {
+        UNET: {"epoch": 3, "scale_factor": torch.tensor(1.25), "unet_state_dict": unet},
+        CONTROLNET: {"epoch": 3, "loss": torch.tensor(0.1), "controlnet_state_dict": controlnet},
+        AUTOENCODER: autoencoder,
+    }
+
+
+@pytest.fixture
+def load(demo, tmp_path):
+    def load(files, under="."):
+        (tmp_path / under).mkdir(exist_ok=True)
+        for name, content in files.items():
+            file = tmp_path / under / name
+            file.write_bytes(content) if isinstance(content, bytes) else torch.save(content, file)
+        return Networks(demo, torch.device("cpu"), tmp_path)
+
+    return load
+
+
+@pytest.mark.parametrize(("under", "wrapped"), [(".", False), ("models", True)])
+def test_every_weight_comes_from_the_files(files, load, under, wrapped):
+    networks = load(files | {AUTOENCODER: {"unet_state_dict": files[AUTOENCODER]}} if wrapped else files, under)
+    assert networks.scale_factor == 1.25
+    torch.testing.assert_close(networks.diffusion_unet.state_dict(), files[UNET]["unet_state_dict"])
+    torch.testing.assert_close(networks.controlnet.state_dict(), files[CONTROLNET]["controlnet_state_dict"])
+    torch.testing.assert_close(networks.autoencoder.state_dict(), files[AUTOENCODER])
+
+
+def test_a_scale_factor_that_training_left_as_a_metatensor_is_read(files, load, tmp_path):
+    nib.Nifti1Image(np.arange(8.0).reshape(2, 2, 2), np.eye(4)).to_filename(tmp_path / "z.nii")
+    latent = Compose([LoadImage(ensure_channel_first=True), Orientation("RAS", labels=None)])(tmp_path / "z.nii")
+    for z in (latent, next(iter(DataLoader([latent])))):
+        files[UNET]["scale_factor"] = 1 / z.std()
+        assert load(files).scale_factor == pytest.approx(6**-0.5)
+
+
+def test_the_controlnet_inherits_from_the_unet_and_says_so(files, load, caplog):
+    state = files[CONTROLNET]["controlnet_state_dict"]
+    state["stray"] = state.pop("conv_in.conv.weight")
+    networks = load(files)
+    assert torch.equal(networks.controlnet.conv_in.conv.weight, networks.diffusion_unet.conv_in.conv.weight)
+    assert "conv_in.conv.weight: they come from the UNet" in caplog.text
+    assert "does not use, such as stray" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: f.pop(CONTROLNET), f"no checkpoint {CONTROLNET}"),
+        (lambda f: f.update({UNET: b""}), "cannot read the checkpoint"),
+        (lambda f: f.update({UNET: b"version https://git-lfs"}), "not a checkpoint"),
+        (lambda f: f.update({UNET: [1]}), "not a dict"),
+        (lambda f: f[UNET].update(loss=Fraction(1, 2)), "not safe to load"),
+        (lambda f: f[UNET].pop("scale_factor"), "no entry 'scale_factor'"),
+        (lambda f: f[UNET].update(scale_factor=0.0), "not a positive number"),
+        (lambda f: f[UNET]["unet_state_dict"].pop("conv_in.conv.bias"), "has no conv_in.conv.bias"),
+        (lambda f: f[CONTROLNET]["controlnet_state_dict"].clear(), f"{CONTROLNET} does not fit"),
+        (lambda f: f[AUTOENCODER].update({"post_quant_conv.conv.bias": torch.ones(5)}), r"\(5,\), not \(4,\)"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_with_the_cause(files, load, damage, message):
+    damage(files)
+    with pytest.raises(MaisiError, match=message):
+        load(files)

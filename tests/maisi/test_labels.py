@@ -1,0 +1,83 @@
+import nibabel as nib
+import numpy as np
+import pytest
+from nibabel.affines import apply_affine, from_matvec
+from nibabel.eulerangles import euler2mat
+from nibabel.orientations import axcodes2ornt
+
+from monai_trt.maisi.errors import MaisiError
+from monai_trt.maisi.labels import LabelMap, read_label_map, resample
+from monai_trt.maisi.phantom import draw_phantom
+
+VOXELS = np.arange(1, 4 * 6 * 8 + 1, dtype=np.uint8).reshape(4, 6, 8)
+OBLIQUE = from_matvec(euler2mat(0.1, 0.2, 0.05) @ np.diag([1.0, 2.0, 3.0]), [10, -20, 30])
+
+
+@pytest.mark.parametrize("orientation", ["RAS", "LPS", "SLA", "PIR"])
+@pytest.mark.parametrize(("name", "dtype", "extra"), [("m.nii", np.int16, ()), ("m.nii.gz", np.float32, (1,))])
+def test_how_a_mask_is_stored_does_not_matter(tmp_path, orientation, name, dtype, extra):
+    stored = nib.Nifti1Image(VOXELS.reshape(*VOXELS.shape, *extra).astype(dtype), OBLIQUE)
+    stored.as_reoriented(axcodes2ornt(orientation)).to_filename(tmp_path / name)
+    labels = read_label_map(tmp_path / name)
+    np.testing.assert_array_equal(labels.voxels, VOXELS, strict=True)
+    np.testing.assert_allclose(labels.affine, OBLIQUE, atol=1e-4)
+    assert labels.spacing == pytest.approx((1, 2, 3))
+
+
+def test_metres_become_millimetres(tmp_path):
+    image = nib.Nifti1Image(VOXELS, np.diag([0.001, 0.002, 0.003, 1]))
+    image.header.set_xyzt_units("meter")
+    image.to_filename(tmp_path / "m.nii")
+    assert read_label_map(tmp_path / "m.nii").spacing == pytest.approx((1, 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("shape", "value", "message"),
+    [
+        ((2, 2, 2), 1.5, "not whole numbers"),
+        ((2, 2, 2), np.nan, "not whole numbers"),
+        ((2, 2, 2), -1.0, "0 to 255"),
+        ((2, 2, 2), 256.0, "0 to 255"),
+        ((2, 2, 2, 2), 1.0, "one 3D volume"),
+        ((2, 2), 1.0, "one 3D volume"),
+    ],
+)
+def test_what_is_not_a_label_map_is_refused(tmp_path, shape, value, message):
+    nib.Nifti1Image(np.full(shape, value), np.eye(4)).to_filename(tmp_path / "m.nii")
+    with pytest.raises(MaisiError, match=message):
+        read_label_map(tmp_path / "m.nii")
+
+
+@pytest.mark.parametrize("name", ["m.nii", "m.nii.gz"])
+@pytest.mark.parametrize("kept", [0, 10, -40])
+def test_a_truncated_file_is_refused(tmp_path, name, kept):
+    file = tmp_path / name
+    nib.Nifti1Image(VOXELS, np.eye(4)).to_filename(file)
+    file.write_bytes(file.read_bytes()[:kept])
+    with pytest.raises(MaisiError, match="cannot read the mask"):
+        read_label_map(file)
+
+
+@pytest.mark.parametrize(
+    ("size", "spacing", "expected"),
+    [((4, 6, 8), None, (1, 2, 3)), ((8, 2, 16), None, (0.5, 6, 1.5)), ((12, 4, 8), (0.7, 1.3, 5), (0.7, 1.3, 5))],
+)
+def test_resampled_labels_stay_where_they_were_in_the_world(size, spacing, expected):
+    labels = resample(LabelMap(VOXELS, OBLIQUE), size, spacing)
+    assert labels.size == size
+    assert labels.spacing == pytest.approx(expected)
+    to_source = np.linalg.inv(OBLIQUE) @ labels.affine
+    np.testing.assert_allclose(apply_affine(to_source, (np.array(size) - 1) / 2), (1.5, 2.5, 3.5))
+    for index in np.ndindex(size):
+        source = tuple(np.floor(apply_affine(to_source, index) + 0.5 + 1e-9).astype(int))
+        inside = all(0 <= i < n for i, n in zip(source, VOXELS.shape, strict=True))
+        assert labels.voxels[index] == (VOXELS[source] if inside else 0)
+
+
+def test_the_phantom_has_its_liver_on_the_right_and_its_lungs_on_top():
+    phantom = draw_phantom((64, 64, 64), (6, 6, 6))
+    liver, spleen, lung = (np.argwhere(phantom.voxels == label).mean(0) for label in (1, 3, 30))
+    assert nib.aff2axcodes(phantom.affine) == ("R", "A", "S")
+    assert liver[0] > 32 > spleen[0]
+    assert lung[2] > liver[2]
+    assert {0, 200} < set(np.unique(phantom.voxels))
