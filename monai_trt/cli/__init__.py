@@ -1,0 +1,69 @@
+"""The `monai-trt` command line.
+
+A command is a module named after it and listed in `_COMMANDS`. Its docstring is its help, and it has
+`add_arguments(parser)` and `run(args)`. It imports what is slow inside `run`, so that no command delays another.
+"""
+
+import argparse
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+import torch
+
+from monai_trt import TrtCompileError
+from monai_trt.cli import generate
+from monai_trt.cli.errors import CommandError
+
+__all__ = ["main"]
+
+_COMMANDS = (generate,)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return the exit status."""
+    args = _parser().parse_args(argv)
+    try:
+        with _log_to_stderr():
+            args.run(args)
+    except (CommandError, TrtCompileError, OSError, torch.OutOfMemoryError) as error:
+        print(f"monai-trt: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("monai-trt: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"monai-trt: error: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    # No abbreviations: one that works today would break when a flag is added.
+    parser = _Parser(prog="monai-trt", description="Run MONAI networks on TensorRT.", allow_abbrev=False)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+@contextmanager
+def _log_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("monai_trt"), logging.StreamHandler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # a library that gives the root logger a handler would double every line
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
