@@ -1,0 +1,44 @@
+"""One line that runs MONAI networks on TensorRT, checked against PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import (
+    BuildError,
+    CacheError,
+    ExportError,
+    OptionError,
+    RunError,
+    ShapeError,
+    TrtCompileError,
+    VerifyError,
+)
+from .version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from .api import Status, prepare, release, status, trt_compile, uncompile
+
+__all__ = [
+    "BuildError",
+    "CacheError",
+    "ExportError",
+    "OptionError",
+    "RunError",
+    "ShapeError",
+    "Status",
+    "TrtCompileError",
+    "VerifyError",
+    "__version__",
+    "prepare",
+    "release",
+    "status",
+    "trt_compile",
+    "uncompile",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, since importing MONAI takes seconds and imports TensorRT."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(".api", __name__), name)

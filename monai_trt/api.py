@@ -1,0 +1,118 @@
+"""The public functions."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from . import discovery
+from .cache.store import check_base_path
+from .contents import HOOK_ATTRIBUTE
+from .errors import OptionError, unknown
+from .hook import Hook, Status, build_all, hooks_under, set_up_all
+from .log import Log
+from .options import parse_options
+from .signature import check_input_names, read_call, read_signature
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def trt_compile(
+    model: Model,
+    base_path: str | os.PathLike[str],
+    args: Mapping[str, Any] | None = None,
+    submodule: str | Sequence[str] | None = None,
+    logger: Any = None,
+) -> Model:
+    """Hooks forward() so that it runs in an engine, which is built or loaded at the first call. Returns `model`.
+
+    Args:
+        model: the network. Its weights may be loaded afterwards.
+        base_path: plans are kept as `{base_path}[.{submodule}].{key}.plan`. Often the checkpoint's path.
+        args: options, such as `precision`, `dynamic_batchsize` and `fallback`.
+        submodule: one or more dotted names, to hook those instead of the whole model.
+        logger: where messages go; by default the logger "monai_trt".
+    """
+    _check_model(model)
+    options = parse_options(args)
+    if not isinstance(base_path, str | os.PathLike):
+        raise OptionError(f"base_path must be a path, not {base_path!r}.")
+    base = os.path.join(os.getcwd(), os.path.expanduser(base_path))
+    if not isinstance(submodule, str | Sequence | None):
+        raise OptionError(f"submodule must be a dotted name or a list of them, not {type(submodule).__name__}.")
+    names = [submodule or ""] if isinstance(submodule, str | None) else submodule
+    targets = {f"{base}.{name}" if name else base: _find(model, name) for name in names}
+
+    # Everything is checked before anything is hooked, so an error leaves the model as it was.
+    profiled = [name for profile in options.input_profiles for name in profile]
+    forwards = [read_signature(module.forward) for module in targets.values()]
+    check_input_names(forwards, [*(options.input_names or ()), *options.hoist, *profiled])
+    for path in targets:
+        check_base_path(path)
+    for note in options.notes():
+        Log(logger, base).info(note)
+    for path, module in targets.items():
+        if isinstance(hook := vars(module).get(HOOK_ATTRIBUTE), Hook) and hook.is_part:
+            hook.detach()  # the user's own options come before those that it inherited
+        if HOOK_ATTRIBUTE not in vars(module):
+            Hook(module, path, options, logger).attach()
+    return model
+
+
+def status(model: nn.Module) -> list[Status]:
+    """One record for each hooked module under `model`, and for each part of a partly compiled one."""
+    _check_model(model)
+    return [hook.status(name) for name, hook in hooks_under(model).items()]
+
+
+def prepare(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    """Builds the plans that `model(*args, **kwargs)` needs, and only then sets their engines up.
+
+    No engine under `model` holds GPU memory while another builds.
+    """
+    _check_model(model)
+    hooks = hooks_under(model)
+    if not hooks:
+        raise OptionError("No module under this model is hooked. Call trt_compile() before prepare().")
+    for hook in hooks.values():
+        hook.unload()
+    device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
+    call = read_call(read_signature(model.forward), args, kwargs, device, ())
+    build_all([(hooks[""], call)] if "" in hooks else discovery.find_calls(model, call, hooks))
+    set_up_all(model)
+
+
+def release(model: nn.Module) -> None:
+    """Frees the engines under `model`. The next call reads the weights again, and loads or builds."""
+    _check_model(model)
+    for hook in hooks_under(model).values():
+        hook.release()
+
+
+def uncompile(model: Model) -> Model:
+    """Removes the hooks under `model`, and returns it. Plans stay on disk."""
+    _check_model(model)
+    for hook in hooks_under(model).values():
+        hook.detach()
+    return model
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+
+
+def _find(model: nn.Module, name: str) -> nn.Module:
+    module: Any = model
+    for step in str(name).split(".") if name != "" else ():
+        module = getattr(module, step, None)
+    if not isinstance(module, nn.Module):
+        raise unknown("submodule", name, [path for path, _ in model.named_modules() if path])
+    if isinstance(module, torch.jit.ScriptModule):
+        raise OptionError("A TorchScript module cannot be exported. Pass the torch.nn.Module that it was made from.")
+    if getattr(module.forward, "__func__", None) is nn.Module.forward:
+        children = ", ".join(f"{name}.{child}".lstrip(".") for child, _ in module.named_children())
+        raise OptionError(f"{type(module).__name__} has no forward() to hook. Name submodules instead: {children}.")
+    return module

@@ -1,0 +1,30 @@
+"""A backend is two operations: build a plan from an ONNX model, and load a plan as a callable on named tensors."""
+
+import torch
+
+from ..errors import BuildError, NeedsPyTorch
+from .protocol import Backend, Engine
+
+__all__ = ["INSTALL_TENSORRT", "Backend", "Engine", "choose_backend"]
+
+INSTALL_TENSORRT = "Run `pip install tensorrt`, or `pip install 'tensorrt-rtx<1.7'` for TensorRT-RTX."
+
+
+def choose_backend(name: str, device: torch.device) -> Backend:
+    """`name` is the option `backend`."""
+    fitting = "tensorrt" if device.type == "cuda" else "onnxruntime"
+    if name not in ("auto", fitting):
+        needed = "CUDA" if name == "tensorrt" else "CPU"
+        raise BuildError(
+            f"backend={name!r} needs {needed} tensors, but these are on {device}. Move them, or use backend='auto'."
+        )
+    if fitting == "onnxruntime":
+        from .onnxruntime import OnnxRuntime
+
+        return OnnxRuntime()
+    try:
+        from .tensorrt import TensorRT
+    except (ImportError, OSError) as error:
+        message = f"TensorRT cannot be used ({error}). {INSTALL_TENSORRT}"
+        raise (NeedsPyTorch if name == "auto" else BuildError)(message) from error
+    return TensorRT(device)

@@ -1,0 +1,69 @@
+"""ONNX Runtime, in fp32 on the CPU. A plan is the ONNX model, or a zip of it and its weights if it is large."""
+
+import io
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import onnxruntime as ort
+import torch
+
+from ..errors import BuildError, RunError
+from ..options import Profile
+from . import onnx_file
+
+
+class OnnxRuntime:
+    name = "onnxruntime"
+    opset = 23
+    half_dtypes = ()
+
+    def precision(self, wanted: str) -> str:
+        return "fp32"
+
+    def environment(self) -> dict[str, str]:
+        return {"onnxruntime": ort.__version__}
+
+    def build(
+        self, model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Any
+    ) -> bytes:
+        if onnx_file.fits_inline(model):
+            return onnx_file.to_bytes(model)
+        plan = io.BytesIO()
+        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(plan, "w") as archive:
+            for file in onnx_file.to_files(model, folder).parent.iterdir():
+                archive.write(file, file.name)
+        return plan.getvalue()
+
+    def load(self, plan: bytes, kernels: bytes | None, cuda_graph: bool) -> "Session":
+        if not plan.startswith(b"PK"):
+            return Session(plan)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            zipfile.ZipFile(io.BytesIO(plan)).extractall(folder)
+            return Session(Path(folder, "model.onnx"))
+
+
+class Session:
+    def __init__(self, model: bytes | Path) -> None:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4  # failures arrive as exceptions
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # torch needs the cores between calls
+        try:
+            self._session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            raise BuildError(f"ONNX Runtime rejected the graph: {error}") from error
+        self._inputs = [value.name for value in self._session.get_inputs()]
+        self._outputs = [value.name for value in self._session.get_outputs()]
+
+    def __call__(self, inputs: dict[str, torch.Tensor], profile: int) -> dict[str, torch.Tensor]:
+        try:
+            arrays = self._session.run(self._outputs, {name: inputs[name].numpy(force=True) for name in self._inputs})
+        except Exception as error:
+            raise RunError(f"ONNX Runtime failed: {error}") from error
+        return {name: torch.from_numpy(array) for name, array in zip(self._outputs, arrays, strict=True)}
+
+    def new_kernels(self) -> None:
+        return None

@@ -1,0 +1,35 @@
+from collections.abc import Collection
+from typing import Any, Protocol
+
+import onnx_ir as ir
+import torch
+
+from ..options import Profile
+
+
+class Engine(Protocol):
+    """Serves one thread at a time."""
+
+    def __call__(self, inputs: dict[str, torch.Tensor], profile: int) -> dict[str, torch.Tensor]:
+        """Fresh outputs, in order with torch's current stream."""
+
+    def new_kernels(self) -> bytes | None:
+        """What makes the next load faster, if there is more of it than when last asked."""
+
+
+class Backend(Protocol):
+    name: str
+    opset: int
+    half_dtypes: Collection[torch.dtype]
+
+    def precision(self, wanted: str) -> str:
+        """The precision that it runs when asked for `wanted`."""
+
+    def environment(self) -> dict[str, str]:
+        """The versions and hardware that a plan is tied to."""
+
+    def build(
+        self, model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Any
+    ) -> bytes: ...
+
+    def load(self, plan: bytes, kernels: bytes | None, cuda_graph: bool) -> Engine: ...

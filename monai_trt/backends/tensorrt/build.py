@@ -1,0 +1,99 @@
+"""From an ONNX model to a plan. TensorRT-RTX does this without a GPU."""
+
+import inspect
+import tempfile
+from typing import Any
+
+import onnx_ir as ir
+from polygraphy.backend import trt as polygraphy
+from polygraphy.exception import PolygraphyException
+from polygraphy.logger import G_LOGGER
+
+from ...errors import BuildError, unknown
+from ...options import Profile
+from .. import onnx_file
+from .library import IS_RTX, LOG, trt
+from .limits import check_convolution_sizes
+from .progress import monitor
+
+# What a strongly typed network has no use for: its precision is in the graph, and its profiles are options of ours.
+_SUPERSEDED = {"tf32", "fp16", "bf16", "fp8", "int8", "calibrator", "precision_constraints", "profiles"}
+
+
+def build_plan(
+    model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Any
+) -> bytes:
+    if not IS_RTX:
+        check_convolution_sizes(model, profiles)
+    LOG.take()
+    try:
+        with (
+            G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1),
+            tempfile.TemporaryDirectory() as folder,
+            monitor(log) as progress,
+        ):
+            builder, network, parser = _parse(model, folder)
+            settings = {"progress_monitor": progress, **_usable(build_args, builder, log)}
+            config = _config_class()(profiles=[_profile(item) for item in profiles or ({},)], **settings)(
+                builder, network
+            )
+            (config.clear_flag if precision == "fp32" else config.set_flag)(trt.BuilderFlag.TF32)
+            return bytes(polygraphy.engine_bytes_from_network((builder, network, parser), config))
+    except PolygraphyException as error:
+        raise BuildError(f"TensorRT could not build the graph: {error}.{LOG.take()}") from None
+
+
+def _parse(model: ir.Model, folder: str) -> tuple[Any, Any, Any]:
+    if onnx_file.fits_inline(model):
+        parsed = polygraphy.network_from_onnx_bytes(onnx_file.to_bytes(model), strongly_typed=True)
+    else:
+        parsed = polygraphy.network_from_onnx_path(str(onnx_file.to_files(model, folder)), strongly_typed=True)
+    # Without leave to decompose it, attention fails to build wherever no fused kernel fits.
+    return polygraphy.set_decomposable_attentions(parsed) if hasattr(trt, "IAttention") else parsed
+
+
+def _profile(profile: Profile) -> Any:
+    result = polygraphy.Profile()
+    for name, corners in profile.items():
+        result.add(name, *map(tuple, corners))
+    return result
+
+
+def _config_class() -> Any:
+    if IS_RTX:
+        from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+
+        return CreateConfigRTX
+    return polygraphy.CreateConfig
+
+
+def _keywords(config_class: Any) -> set[str]:
+    return {name for base in config_class.__mro__ for name in inspect.signature(base.__init__).parameters} - {
+        "self",
+        "args",
+        "kwargs",
+    }
+
+
+def _usable(build_args: dict[str, Any], builder: Any, log: Any) -> dict[str, Any]:
+    """The `build_args` that this TensorRT still has. Each is tried on an empty config."""
+    usable = {}
+    known = _keywords(polygraphy.CreateConfig) | _keywords(_config_class())
+    for key, value in build_args.items():
+        if key not in known:
+            raise unknown("key of build_args", key, known)
+        dropped = key in _SUPERSEDED or key not in _keywords(_config_class())
+        try:
+            if not dropped:
+                _config_class()(**{key: value})(builder, None)
+        except PolygraphyException as error:
+            dropped = "is not available" in str(error)
+        except (TypeError, ValueError, AttributeError) as error:
+            raise BuildError(f"build_args {key!r} cannot be {value!r}: {error}") from None
+        if dropped:
+            log.info(
+                f"build_args {key!r} ignored: a strongly typed {trt.__name__} {trt.__version__} has no use for it."
+            )
+        else:
+            usable[key] = value
+    return usable

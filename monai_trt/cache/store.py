@@ -1,0 +1,190 @@
+"""The files of one hooked module: written atomically under a lock, checked on every read, and bounded."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import xxhash
+
+from ..errors import CacheError
+from ..plan import Plan
+from .key import KEY_PATTERN
+
+FORMAT = 1
+MAX_PLANS = 32
+_PRODUCER = "monai-trt"
+_LONGEST_NAME = 200  # bytes, which leaves room for a key and a suffix
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "monai-trt")
+
+
+def check_base_path(base_path: str) -> None:
+    folder, name = os.path.split(base_path)
+    try:
+        if len(os.fsencode(name)) > _LONGEST_NAME:
+            raise ValueError("the file name is too long")
+        os.makedirs(folder, exist_ok=True)
+    except (OSError, ValueError) as error:
+        raise CacheError(f"Plans cannot be kept at {base_path}: {error}. Choose a path in a writable folder.") from None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A plan file, with its manifest and kernel cache beside it."""
+
+    path: Path
+
+    @property
+    def manifest_path(self) -> Path:
+        return self.path.with_suffix(".json")
+
+    @property
+    def key(self) -> str:
+        return self.path.stem.rpartition(".")[2]
+
+    def manifest(self) -> dict[str, Any] | None:
+        """None unless we wrote it, in whichever format."""
+        with suppress(OSError, ValueError, AttributeError, RecursionError):
+            if (manifest := json.loads(self.manifest_path.read_bytes())).get("producer") == _PRODUCER:
+                return manifest
+        return None
+
+    def record(self) -> dict[str, Any] | None:
+        """The plan's description, if the manifest is whole, in our format, and written for this key."""
+        manifest = self.manifest() or {}
+        whole = manifest.get("format") == FORMAT and manifest.get("seal") == _seal(self.key, manifest)
+        return manifest["plan"] if whole else None
+
+    def read(self) -> bytes | None:
+        """The plan's bytes, if they are the ones that the manifest describes."""
+        with suppress(OSError):
+            data = self.path.read_bytes()
+            if xxhash.xxh3_128_hexdigest(data) == (self.manifest() or {}).get("checksum"):
+                return data
+        return None
+
+    def remove(self) -> None:
+        for suffix in (".plan", ".kernels", ".json"):
+            with suppress(OSError):
+                self.path.with_suffix(suffix).unlink()
+
+
+class Store:
+    """Reads take no lock: a file that is being replaced fails its checksum, and the reader then waits for the lock."""
+
+    def __init__(self, base_path: str) -> None:
+        folder, self._name = os.path.split(base_path)
+        self._folders = (Path(folder), user_cache() / "plans" / xxhash.xxh64_hexdigest(os.fsencode(folder)))
+        self._pattern = re.compile(rf"{re.escape(self._name)}\.({KEY_PATTERN})\.(plan|json)")
+
+    def find(self, prefix: str, newer_than: float) -> Iterator[tuple[Entry, Plan]]:
+        for folder in self._folders:
+            for entry in self._entries(folder):
+                with suppress(OSError, LookupError):  # it was just evicted, or returns a class that is not loaded
+                    fresh = entry.key.startswith(prefix) and entry.path.stat().st_mtime >= newer_than
+                    if fresh and (record := entry.record()):
+                        yield entry, Plan.from_json(record)
+
+    @contextmanager
+    def locked(self, wait: bool = True) -> Iterator[Path | None]:
+        """Locks the first folder that can be written, and gives it. The lock ends with its process."""
+        for folder in self._folders:
+            lock = filelock.FileLock(folder / f"{self._name}.plan.lock", timeout=-1 if wait else 0)
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                if not os.access(folder, os.W_OK):
+                    continue
+                lock.acquire()
+            except filelock.Timeout:
+                break
+            except (OSError, NotImplementedError):
+                continue
+            try:
+                yield folder
+            finally:
+                lock.release()
+            return
+        yield None
+
+    def save(self, folder: Path, key: str, plan: Plan, data: bytes) -> Entry:
+        """Needs the lock. The manifest goes first, so a kill leaves nothing that eviction would not recognise."""
+        entry = Entry(folder / f"{self._name}.{key}.plan")
+        entry.remove()
+        try:
+            self._write_manifest(entry, plan, xxhash.xxh3_128_hexdigest(data))
+            self._write(entry.path, data)
+        except OSError:
+            entry.remove()
+            raise
+        self.touch(entry)
+        self._evict(folder)
+        return entry
+
+    def update(self, entry: Entry, plan: Plan) -> None:
+        """Records a later verification. If it cannot, the next process verifies again."""
+        with self.locked(wait=False) as folder, suppress(OSError):
+            if folder == entry.path.parent and (manifest := entry.manifest()):
+                self._write_manifest(entry, plan, manifest["checksum"])
+
+    def touch(self, entry: Entry) -> None:
+        """Marks a plan as the latest, for eviction and under the name that MONAI's users look for."""
+        pointer = entry.path.with_name(f"{self._name}.plan")
+        with suppress(OSError):
+            os.utime(entry.manifest_path)
+            if pointer.is_symlink() and self._pattern.fullmatch(os.readlink(pointer)):
+                pointer.unlink()
+            pointer.symlink_to(entry.path.name)  # fails on a file that is not ours
+
+    def read_kernels(self, entry: Entry) -> bytes | None:
+        for folder in reversed(self._folders):
+            with suppress(OSError):
+                data = (folder / entry.path.with_suffix(".kernels").name).read_bytes()
+                if data[:16] == xxhash.xxh3_128_digest(kernels := data[16:]):
+                    return kernels
+        return None
+
+    def save_kernels(self, entry: Entry, kernels: bytes, folder: Path | None = None) -> None:
+        """Pass `folder` if the lock is held. Kernels only save time, so a failure is no error."""
+        if folder is None:
+            with self.locked(wait=False) as locked:
+                return self.save_kernels(entry, kernels, locked) if locked else None
+        with suppress(OSError):
+            self._write(folder / entry.path.with_suffix(".kernels").name, xxhash.xxh3_128_digest(kernels) + kernels)
+
+    def _entries(self, folder: Path) -> list[Entry]:
+        try:
+            names = sorted(name for name in os.listdir(folder) if name.endswith(".json"))
+        except OSError:
+            return []
+        return [Entry((folder / name).with_suffix(".plan")) for name in names if self._pattern.fullmatch(name)]
+
+    def _write_manifest(self, entry: Entry, plan: Plan, checksum: str) -> None:
+        manifest = {"producer": _PRODUCER, "format": FORMAT, "checksum": checksum, "plan": plan.to_json()}
+        self._write(entry.manifest_path, json.dumps(manifest | {"seal": _seal(entry.key, manifest)}).encode())
+
+    def _write(self, path: Path, data: bytes) -> None:
+        partial = path.with_name(f"{self._name}.plan.partial")  # one name, so the next write clears a killed one
+        try:
+            partial.write_bytes(data)
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _evict(self, folder: Path) -> None:
+        with suppress(OSError):
+            ours = [entry for entry in self._entries(folder) if entry.manifest()]
+            ours.sort(key=lambda entry: entry.manifest_path.stat().st_mtime_ns, reverse=True)
+            for entry in ours[MAX_PLANS:]:
+                entry.remove()
+
+
+def _seal(key: str, manifest: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps([key, manifest.get("checksum"), manifest.get("plan")]).encode())

@@ -1,0 +1,56 @@
+"""One error type per stage. Each message names the cause and the way out."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TrtCompileError(RuntimeError):
+    """The base of every failure that monai-trt raises."""
+
+
+class OptionError(TrtCompileError, ValueError):
+    """An argument of `trt_compile` is wrong. `fallback` never hides it."""
+
+
+class ShapeError(TrtCompileError):
+    """An input lies outside the declared range of shapes."""
+
+
+class ExportError(TrtCompileError):
+    """The call cannot be turned into an ONNX graph that does what PyTorch does."""
+
+
+class BuildError(TrtCompileError):
+    """The backend could not build a plan from the graph."""
+
+
+class VerifyError(TrtCompileError):
+    """A new engine disagrees with PyTorch, or could not be compared with it."""
+
+
+class RunError(TrtCompileError):
+    """An engine could not be set up or run."""
+
+
+class CacheError(TrtCompileError):
+    """Plans cannot be kept at the given path."""
+
+
+class ArgumentError(ExportError):
+    """An argument has no flat form."""
+
+
+class ReferenceMemoryError(VerifyError):
+    """PyTorch ran out of memory, which says nothing about the engine: the next call tries again."""
+
+
+class NeedsPyTorch(Exception):
+    """No failure: PyTorch answers this call whatever `fallback` is."""
+
+
+def unknown(what: str, name: object, valid: Iterable[str]) -> OptionError:
+    """The error for a name that is not among `valid`, with the nearest one that is."""
+    nearest = difflib.get_close_matches(str(name), list(valid), n=1, cutoff=0)
+    return OptionError(
+        f"Unknown {what} {name!r}. " + (f"The nearest is {nearest[0]!r}." if nearest else "There are none.")
+    )

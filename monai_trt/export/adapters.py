@@ -1,0 +1,89 @@
+"""Changes to a twin that keep its results and let it export well. Each knows one class."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiConvolution, MaisiGroupNorm3D
+from monai.networks.blocks import CrossAttentionBlock, SABlock
+from monai.networks.nets.dynunet import DynUNet, DynUNetSkipLayer
+from torch import nn
+
+_ADAPTERS: dict[type, Callable[[Any], None]] = {}
+
+
+def adapt(twin: nn.Module) -> nn.Module:
+    for module in twin.modules():
+        adapter = _ADAPTERS.get(type(module))  # a subclass may compute something else
+        if adapter and "forward" not in vars(module) and module.forward.__module__.startswith("monai."):
+            adapter(module)
+    return twin
+
+
+def _adapts(*kinds: type) -> Callable[[Callable[[Any], None]], None]:
+    return lambda adapter: _ADAPTERS.update(dict.fromkeys(kinds, adapter))
+
+
+@_adapts(MaisiGroupNorm3D)
+def _one_group_norm(norm: Any) -> None:
+    """MAISI loops over the groups to save memory."""
+
+    def forward(self: MaisiGroupNorm3D, input: torch.Tensor) -> torch.Tensor:
+        if input.ndim != 5:
+            return MaisiGroupNorm3D.forward(self, input)
+        weight, bias = (self.weight.float(), self.bias.float()) if self.affine else (None, None)
+        output = F.group_norm(input.float(), self.num_groups, weight, bias, self.eps)
+        reduced = torch.is_autocast_enabled(input.device.type) or input.dtype == torch.float16
+        return output.half() if self.norm_float16 and reduced else output
+
+    norm.forward = MethodType(forward, norm)
+
+
+@_adapts(MaisiConvolution)
+def _one_convolution(convolution: Any) -> None:
+    """MAISI convolves overlapping slices. Where they do not tile the input, its result differs, and we keep that."""
+
+    def forward(self: MaisiConvolution, x: torch.Tensor) -> torch.Tensor:
+        size, splits = x.shape[self.dim_split + 2], self.num_splits
+        inner = self.conv.conv
+        keeps_size = set(inner.stride) == {1} and isinstance(inner, nn.Conv3d)
+        doubles = (
+            set(inner.stride) == {2} and isinstance(inner, nn.ConvTranspose3d) and set(inner.output_padding) == {1}
+        )
+        local = all(k in (1, 3) and p == k // 2 for k, p in zip(inner.kernel_size, inner.padding, strict=True))
+        plain = local and set(inner.dilation) == {1} and inner.padding_mode == "zeros" and len(self.conv) == 1
+        if plain and (keeps_size or doubles) and splits > 1 and size % splits == 0 and size // splits >= 4 - keeps_size:
+            return self.conv(x)
+        return MaisiConvolution.forward(self, x)
+
+    convolution.forward = MethodType(forward, convolution)
+
+
+@_adapts(SABlock, CrossAttentionBlock)
+def _fused_attention(block: Any) -> None:
+    """One Attention node lets a backend avoid the tokens x tokens matrix."""
+    unusual = block.save_attn or block.causal or block.rel_positional_embedding is not None or block.dropout_rate
+    if unusual or block.use_flash_attention:
+        return
+
+    def forward(self: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        masked = isinstance(self, SABlock) and any(value is not None for value in (*args, *kwargs.values()))
+        upcast = self.attention_dtype not in (None, x.dtype)
+        self.use_flash_attention = not masked and not upcast  # the fused path reads masks and dtypes differently
+        try:
+            return type(self).forward(self, x, *args, **kwargs)
+        finally:
+            self.use_flash_attention = False
+
+    block.forward = MethodType(forward, block)
+
+
+@_adapts(DynUNet)
+def _no_supervision_heads(network: Any) -> None:
+    """DynUNet stores its deep supervision outputs on every call, but reads them only in training."""
+    if not network.training:
+        for layer in network.modules():
+            if isinstance(layer, DynUNetSkipLayer):
+                layer.heads = None

@@ -1,0 +1,67 @@
+"""Follows MONAI's metadata through a fake run. A real MetaTensor cannot wrap a fake tensor."""
+
+from typing import Any
+
+import torch
+from monai.data import MetaTensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from ..errors import ExportError
+
+_NO_DATA = torch.empty(0)
+
+
+class FakeMetaTensor(MetaTensor):
+    """Stands for a MetaTensor with the metadata of input `source`, or with a part of it if that is None."""
+
+    plain: torch.Tensor
+    source: int | None
+
+    @staticmethod
+    def __new__(cls: Any, *_: Any) -> "FakeMetaTensor":
+        return torch.Tensor._make_subclass(cls, _NO_DATA)
+
+    def __init__(self, plain: torch.Tensor, source: int | None, is_batch: bool) -> None:
+        self.plain, self.source, self._is_batch = plain, source, is_batch
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_meta", "_applied_operations", "_pending_operations", "_spatial_ndim"):
+            raise ExportError(
+                "forward() reads a MetaTensor's metadata, which an engine would freeze. "
+                "Pass the values that it needs as tensors."
+            )
+        raise AttributeError(name)
+
+    def as_tensor(self) -> torch.Tensor:
+        return self.plain
+
+    def clone(self, **kwargs: Any) -> Any:
+        return torch.clone(self, **kwargs)
+
+    def new_empty(self, size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Any:  # type: ignore[override]
+        return FakeMetaTensor(self.plain.new_empty(size, dtype=dtype, device=device), self.source, self.is_batch)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = [value for value in tree_leaves((args, kwargs)) if isinstance(value, cls)]
+        plain_args, plain_kwargs = tree_map_only(cls, cls.as_tensor, (args, kwargs or {}))
+        result = func(*plain_args, **plain_kwargs)
+        first = given[0]
+        source = None if first.is_batch and _splits_batch(func, args, kwargs or {}) else first.source
+
+        def wrap(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            return first if value is first.plain else cls(value, source, first.is_batch)
+
+        return result if isinstance(result, torch.Size) else tree_map(wrap, result)
+
+
+def _splits_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """MONAI gives a slice of a batch the metadata of that slice alone."""
+    if func is torch.Tensor.unbind:
+        return (args[1] if len(args) > 1 else kwargs.get("dim", 0)) == 0
+    if func is not torch.Tensor.__getitem__:
+        return False
+    index = args[1][0] if isinstance(args[1], tuple | list) and args[1] else args[1]
+    return not isinstance(index, torch.Tensor) and index not in (slice(None), Ellipsis, None)

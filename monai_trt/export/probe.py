@@ -1,0 +1,152 @@
+"""One run on fake tensors, as the caller made it: under their autocast, with their dtypes and MetaTensors."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from .. import tree
+from ..errors import ExportError, NeedsPyTorch
+from ..plan import Output
+from ..signature import Call
+from ..twin import make_twin
+from .adapters import adapt
+from .effects import Effects
+from .failure import TraceFailure, export_error
+from .floats import Watched, WatchFloats
+from .metatensor import FakeMetaTensor
+from .quiet import quiet
+
+
+@dataclass(frozen=True)
+class Probe:
+    returns: tree.Tree
+    outputs: tuple[Output, ...]  # the returned tensors, then the inputs that forward() wrote into
+    steering: frozenset[int]  # the floats that cannot be engine inputs
+
+
+def probe(module: nn.Module, call: Call, recording: Any) -> Probe:
+    """`recording` makes a context that is entered around forward()."""
+    with quiet():
+        try:
+            return _run(module, call, recording(), gradients=True)
+        except TraceFailure:  # autograd forbids some in-place operations that inference allows
+            return _run(module, call, recording(), gradients=False)
+
+
+@contextmanager
+def faked(module: nn.Module, call: Call, gradients: bool = False) -> Iterator[tuple[nn.Module, list[Any]]]:
+    """A fake twin and fake leaves for the call, to run inside this context."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+
+    def fake(tensor: torch.Tensor) -> torch.Tensor:
+        with mode:
+            made = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        return made.requires_grad_(gradients and isinstance(tensor, nn.Parameter) and tensor.is_floating_point())
+
+    with torch.inference_mode(False), torch.set_grad_enabled(gradients):
+        twin = adapt(make_twin(module, fake))
+        leaves = [
+            leaf if kind is None else fake(leaf.detach())
+            for leaf, kind in zip(call.leaves, call.family.leaves, strict=True)
+        ]
+        for index, kind in enumerate(call.family.leaves):
+            if kind and kind.metadata:
+                leaves[index] = FakeMetaTensor(leaves[index], index, kind.metadata == "batch")
+        with mode, call.autocast():
+            yield twin, leaves
+
+
+def _run(module: nn.Module, call: Call, recording: AbstractContextManager[Any], gradients: bool) -> Probe:
+    steering: set[int] = set()
+    with faked(module, call, gradients) as (twin, leaves):
+        leaves = [
+            Watched(leaf, frozenset([i]), steering) if type(leaf) is float else leaf for i, leaf in enumerate(leaves)
+        ]
+        inputs = [_plain(leaf) for leaf in leaves]
+        args, kwargs = call.arguments(leaves)
+        before = _layout((args, kwargs))
+        effects = Effects(twin, inputs)
+        try:
+            with effects, WatchFloats(), recording:
+                result = twin.forward(*args, **kwargs)
+        except ExportError:
+            raise
+        except Exception as error:
+            raise export_error(error, twin) from error
+        effect = effects.unrepeatable()
+        if not effect and _layout((args, kwargs)) != before:
+            effect = "changes a list, a dict or the shape of a tensor that it was given"
+    if effect and call.family.training and not effect.startswith("changes"):
+        raise NeedsPyTorch(f"forward() {effect} in training mode. Call .eval() to use an engine.")
+    if effect:
+        raise ExportError(f"forward() of {type(module).__name__} {effect}, which an engine would drop or freeze.")
+
+    flatten = tree.Flattener()
+    try:
+        returns = _without_watchers(flatten(result))
+        tree.to_json(returns)
+    except tree.Unsupported as error:
+        raise ExportError(
+            f"forward() of {type(module).__name__} returns {error}, which an engine cannot give."
+        ) from None
+    tensors = [(tensor, None) for tensor in flatten.leaves] + [(inputs[i], i) for i in sorted(effects.written_inputs)]
+    if not tensors:
+        raise ExportError(f"forward() of {type(module).__name__} returns no tensor, so an engine has nothing to do.")
+    outputs = tuple(_output(index, *item, call, gradients) for index, item in enumerate(tensors))
+    return Probe(returns, outputs, frozenset(steering))
+
+
+def _plain(leaf: Any) -> Any:
+    return leaf.plain if isinstance(leaf, FakeMetaTensor) else leaf
+
+
+def _layout(arguments: Any) -> Any:
+    flatten = tree.Flattener((Watched,))
+    try:
+        structure = flatten(arguments)
+    except tree.Unsupported:  # a default that has no flat form
+        return None
+    tensors = [_plain(leaf) for leaf in flatten.leaves if isinstance(leaf, torch.Tensor)]
+    return (
+        structure,
+        list(map(id, flatten.leaves)),
+        [(t.shape, t.stride(), t.untyped_storage()._cdata) for t in tensors],
+    )
+
+
+def _without_watchers(node: tree.Tree) -> tree.Tree:
+    """A float that is returned is frozen with the result's structure."""
+    if isinstance(node, tree.Branch):
+        return node._replace(children=tuple(map(_without_watchers, node.children)))
+    if isinstance(node, tree.Constant) and node.kind is Watched:
+        node.value.steer()
+        return tree.Constant(float, float.__float__(node.value))
+    return node
+
+
+def _output(index: int, tensor: Any, written_to: int | None, call: Call, gradients: bool) -> Output:
+    name = f"output_{index}"
+    while name in call.aliases:
+        name += "_"
+    plain = _plain(tensor)
+    if not all(isinstance(size, int) for size in plain.shape):
+        raise ExportError(
+            f"The shape of {name} depends on a tensor's values. Return a mask or a padded tensor instead."
+        )
+    if (
+        plain.dtype.is_complex
+        or plain.layout is not torch.strided
+        or (plain.is_cuda and plain.device != call.family.device)
+    ):
+        raise ExportError(f"{name} is complex, sparse or on a second GPU, which an engine cannot give.")
+    if tensor is not plain and tensor.source is None:
+        raise ExportError(f"{name} takes its metadata from a slice of a batched MetaTensor. Pass x.as_tensor().")
+    differentiable = plain.requires_grad if gradients else plain.is_floating_point()
+    source = None if tensor is plain else tensor.source
+    return Output(name, plain.dtype, list(plain.shape), plain.is_cpu, differentiable, source, written_to)

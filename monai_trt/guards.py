@@ -1,0 +1,110 @@
+"""What an engine assumed about its module, in a form that is cheap to check on every call."""
+
+import weakref
+from functools import cached_property
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.dropout import _DropoutNd
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from .contents import Contents
+from .errors import NeedsPyTorch
+
+_version, _training = attrgetter("_version"), attrgetter("training")
+_GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
+_snapshots: "weakref.WeakSet[Snapshot]" = weakref.WeakSet()
+
+
+class Snapshot:
+    """A module's children and weights at one moment. Each check is a loop in C over a flat list."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.contents = Contents(module)
+        self._modules = modules = self.contents.modules
+        tensors = [tensor for tensor in self.contents.tensors.values() if not nn.parameter.is_lazy(tensor)]
+        self.parameters = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
+        weights = chain(module.parameters(), module.buffers())
+        self.device = next((t.device for t in weights if t.device.type != "cpu"), torch.device("cpu"))
+
+        slots: list[Any] = [slot for m in modules for slot in (m._parameters, m._buffers, m._modules)]
+        self._hooks = [hooks for m in modules[1:] for hooks in (m._forward_hooks, m._forward_pre_hooks)]
+        self._empty = [slot for slot in slots if not slot]
+        self._filled = [slot.values() for slot in slots if slot]
+        self._members = list(chain.from_iterable(self._filled))
+
+        self._versioned = [tensor for tensor in tensors if not tensor.is_inference()]
+        self._versions = list(map(_version, self._versioned))
+        self._dense = [tensor for tensor in tensors if tensor.layout is torch.strided]
+        self._addresses = list(map(torch.Tensor.data_ptr, self._dense))
+
+        # .half().float() may land on the old address, but it frees the old storage first.
+        self._signs_of_change: list[object] = []
+        self._storages = [weakref.ref(t.untyped_storage(), self._signs_of_change.append) for t in self._dense]
+        self._ids = set(map(id, tensors))
+        _snapshots.add(self)
+
+    @cached_property
+    def digest(self) -> str:
+        return self.contents.digest()
+
+    def is_current(self) -> bool:
+        members = list(chain.from_iterable(self._filled))
+        return (
+            not self._signs_of_change
+            and not any(self._empty)
+            and len(members) == len(self._members)
+            and all(map(is_, members, self._members))
+            and list(map(_version, self._versioned)) == self._versions
+            and list(map(torch.Tensor.data_ptr, self._dense)) == self._addresses
+        )
+
+    def expire(self) -> None:
+        self._signs_of_change[:] = [True]
+
+    def has_hooks(self) -> bool:
+        return any(self._hooks) or any(_GLOBAL_HOOKS)
+
+    def training(self) -> tuple[bool, ...]:
+        """Each module's mode, or nothing if all are in eval mode."""
+        return tuple(map(_training, self._modules)) if any(map(_training, self._modules)) else ()
+
+
+def require_inference(module: nn.Module) -> None:
+    """Raises NeedsPyTorch for the states of a module that no engine can stand in for."""
+    if any(_GLOBAL_HOOKS) and next(module.children(), None) is not None:
+        raise NeedsPyTorch("An engine would skip the global forward hooks. Remove them to use one.")
+    for name, child in module.named_modules():
+        where = f"{name!r} ({type(child).__name__})"
+        if name and (child._forward_hooks or child._forward_pre_hooks):
+            raise NeedsPyTorch(f"An engine would skip the forward hooks on {where}. Remove them to use one.")
+        if child.training and isinstance(child, _DropoutNd) and child.p > 0:
+            raise NeedsPyTorch(f"{where} drops values in training mode. Call .eval() to use an engine.")
+        if child.training and isinstance(child, _NormBase) and child.track_running_stats:
+            raise NeedsPyTorch(f"{where} updates its statistics in training mode. Call .eval() to use an engine.")
+
+
+def require_plain_inputs(leaves: list[Any]) -> None:
+    """Raises NeedsPyTorch for inputs that carry more than values."""
+    tensors = [leaf for leaf in leaves if type(leaf) is not float]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise NeedsPyTorch("An input requires grad. Call the model under torch.no_grad() to use an engine.")
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        raise NeedsPyTorch("An engine has no derivatives and cannot be vmapped. Call the model directly to use one.")
+    for tensor in tensors:
+        if type(tensor) not in (torch.Tensor, nn.Parameter):
+            raise NeedsPyTorch(f"An input is a {type(tensor).__name__}. Pass a Tensor or MetaTensor to use an engine.")
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Fused optimisers change weights without touching their version counters."""
+    for snapshot in list(_snapshots):
+        if any(not snapshot._ids.isdisjoint(map(id, group["params"])) for group in optimizer.param_groups):
+            snapshot.expire()
+
+
+register_optimizer_step_post_hook(_after_step)

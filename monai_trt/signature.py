@@ -1,0 +1,180 @@
+"""A call of forward(), as named flat inputs and everything else that an engine assumes about it."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from monai.data import MetaTensor, get_track_meta
+
+from . import tree
+from .errors import ArgumentError, NeedsPyTorch, unknown
+from .options import Shape
+
+_CPU = torch.device("cpu")
+_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+_DEFAULT = tree.Constant(inspect.Parameter, "default")  # an argument left at a default that has no flat form
+
+
+class TensorKind(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    rank: int
+    metadata: str  # "", "single" or "batch"
+
+
+class Family(NamedTuple):
+    """All of a call but its tensors' shapes and its floats' values. An engine serves one family."""
+
+    arguments: tree.Branch
+    leaves: tuple[TensorKind | None, ...]  # None for a float
+    device: torch.device
+    autocast: torch.dtype | None
+    default_dtype: torch.dtype
+    training: tuple[bool, ...]
+
+
+@dataclass
+class Call:
+    signature: inspect.Signature
+    family: Family
+    given: list[Any]  # the leaves as the caller passed them
+    leaves: list[Any]  # plain tensors, and floats
+    shapes: tuple[Shape, ...]
+
+    @cached_property
+    def aliases(self) -> dict[str, int]:
+        """Each input's name and leaf. A tensor that was passed twice has two names."""
+        aliases: dict[str, int] = {}
+        for path, position in tree.paths(self.family.arguments):
+            if self.signature.parameters[path[0]].kind is inspect.Parameter.VAR_KEYWORD:
+                path = path[1:]
+            name = re.sub(r"\W", "_", "_".join(path)) or "_"
+            while name in aliases:
+                name += "_"
+            aliases[name] = position
+        return aliases
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The ONNX input name of each leaf."""
+        first = {position: name for name, position in reversed(self.aliases.items())}
+        return [first[position] for position in range(len(self.leaves))]
+
+    @cached_property
+    def lead(self) -> int | None:
+        """The leaf that is most likely the image: the first tensor of the highest rank."""
+        ranks = [len(shape) for shape in self.shapes]
+        return ranks.index(max(ranks)) if any(ranks) else None
+
+    def arguments(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and keyword arguments, in fresh containers around other leaves."""
+        values = tree.unflatten(self.family.arguments, leaves)
+        for name, child in zip(list(values), self.family.arguments.children, strict=True):
+            if child is _DEFAULT:
+                values[name] = self.signature.parameters[name].default
+        bound = inspect.BoundArguments(self.signature, values)
+        return bound.args, bound.kwargs
+
+    def with_leaves(self, given: list[Any]) -> "Call":
+        leaves = [_plain(leaf) for leaf in given]
+        return Call(self.signature, self.family, given, leaves, _shapes(leaves))
+
+    def copies(self) -> list[Any]:
+        """Leaves that a forward() may write into without the caller noticing."""
+        return [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in self.given]
+
+    def is_real(self) -> bool:
+        return not any(isinstance(leaf, torch._subclasses.FakeTensor) for leaf in self.leaves)
+
+    def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
+        """The caller's autocast state, or none."""
+        dtype = self.family.autocast if enabled else None
+        return torch.autocast(self.family.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+
+
+def read_signature(forward: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(forward)
+    except ValueError:  # a builtin
+        return _ANYTHING
+
+
+def read_call(
+    signature: inspect.Signature,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    weights_device: torch.device,
+    training: tuple[bool, ...],
+) -> Call:
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError:  # a decorator may take it, and if not, the model raises its own error
+        signature, bound = _ANYTHING, _ANYTHING.bind(*args, **kwargs)
+    bound.apply_defaults()
+
+    flatten = tree.Flattener((float,))
+    children = []
+    for name, value in bound.arguments.items():
+        known = len(flatten.leaves)
+        try:
+            children.append(flatten(value))
+        except tree.Unsupported as error:
+            if value is not signature.parameters[name].default or len(flatten.leaves) > known:
+                raise ArgumentError(
+                    f"Argument {name!r} holds {error}, which an engine cannot take. "
+                    "Pass tensors, numbers, strings or None, in lists, tuples, dicts or dataclasses."
+                ) from None
+            children.append(_DEFAULT)
+    arguments = tree.Branch(dict, tuple(tree.Constant(str, name) for name in bound.arguments), tuple(children))
+
+    leaves = [_plain(leaf) for leaf in flatten.leaves]
+    kinds = tuple(map(_kind, flatten.leaves, leaves))
+    device = weights_device
+    if device.type == "cpu":
+        device = next((kind.device for kind in kinds if kind and kind.device.type != "cpu"), _CPU)
+    if device.type not in ("cpu", "cuda"):
+        raise NeedsPyTorch(
+            f"There is no backend for {device.type} tensors. Move the model to a CUDA device or the CPU."
+        )
+    autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    family = Family(arguments, kinds, device, autocast, torch.get_default_dtype(), training)
+    return Call(signature, family, flatten.leaves, leaves, _shapes(leaves))
+
+
+def _plain(leaf: Any) -> Any:
+    return leaf.as_tensor() if isinstance(leaf, MetaTensor) else leaf
+
+
+def _shapes(leaves: list[Any]) -> tuple[Shape, ...]:
+    return tuple(() if type(leaf) is float else leaf.shape for leaf in leaves)
+
+
+def _kind(given: Any, leaf: Any) -> TensorKind | None:
+    if type(leaf) is float:
+        return None
+    if leaf.layout is not torch.strided or leaf.is_nested or leaf.is_quantized or leaf.dtype.is_complex:
+        raise ArgumentError(
+            "An engine cannot take a sparse, nested, quantized or complex tensor. Pass a dense real one."
+        )
+    tracked = given is not leaf and get_track_meta()
+    return TensorKind(leaf.dtype, leaf.device, leaf.ndim, ("batch" if given.is_batch else "single") if tracked else "")
+
+
+def check_input_names(signatures: list[inspect.Signature], names: Iterable[str]) -> None:
+    """Before the first call, all that can be told of a name is whether it belongs to a parameter."""
+    parameters = [parameter for signature in signatures for parameter in signature.parameters.values()]
+    if any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters):
+        return
+    for name in names:
+        if not any(is_within(name, parameter.name) for parameter in parameters):
+            raise unknown("input name", name, [parameter.name for parameter in parameters])
+
+
+def is_within(name: str, argument: str) -> bool:
+    """Whether an input is this argument or one of its items."""
+    return name == argument or name.startswith(f"{argument}_")

@@ -1,0 +1,158 @@
+"""Nested values <-> flat leaves and a hashable tree.
+
+torch's pytree does not serve here: its trees neither tell aliased tensors nor constants apart, and
+they only reach JSON for classes that were registered first.
+"""
+
+import dataclasses
+import sys
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from types import NoneType, SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+
+class Leaf(NamedTuple):
+    position: int
+
+
+class Constant(NamedTuple):
+    kind: type  # keeps True, 1 and 1.0 apart
+    value: Any
+
+
+class Branch(NamedTuple):
+    kind: type
+    keys: tuple[Constant, ...] | None
+    children: tuple["Tree", ...]
+
+
+Tree: TypeAlias = Leaf | Constant | Branch
+
+_JSON = (NoneType, bool, int, float, str)
+_CONSTANTS = (*_JSON, bytes, complex, slice, range, type(...), Enum, np.generic, torch.dtype, torch.device)
+
+
+class Unsupported(TypeError):
+    """A value that is no tensor, container or constant."""
+
+
+class Flattener:
+    """Collects the leaves of one or more values. A tensor that occurs twice is one leaf."""
+
+    def __init__(self, leaf_types: tuple[type, ...] = (torch.Tensor,)) -> None:
+        self.leaves: list[Any] = []
+        self._leaf_types = leaf_types
+        self._tensors: dict[int, Leaf] = {}
+
+    def __call__(self, value: Any) -> Tree:
+        kind = type(value)
+        if isinstance(value, torch.Tensor) or kind in self._leaf_types:
+            leaf = Leaf(len(self.leaves))
+            if kind is not float and (known := self._tensors.setdefault(id(value), leaf)) is not leaf:
+                return known
+            self.leaves.append(value)
+            return leaf
+        if isinstance(value, _CONSTANTS):
+            return Constant(kind, value)
+        if kind in (list, tuple, torch.Size) or _is_record(kind):
+            return Branch(kind, None, tuple(map(self, value)))
+        items = _items(value)
+        return Branch(kind, tuple(Constant(type(key), key) for key in items), tuple(map(self, items.values())))
+
+
+def _is_record(kind: type) -> bool:
+    """Named tuples, Python's and torch's."""
+    return issubclass(kind, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_fields"))
+
+
+def _items(value: Any) -> dict[Any, Any]:
+    if type(value) in (dict, OrderedDict):
+        return value
+    if type(value) is SimpleNamespace:
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | dict):
+        return getattr(value, "__dict__", None) or {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+    raise Unsupported(f"a value of type {type(value).__name__}")
+
+
+def unflatten(tree: Tree, leaves: Sequence[Any]) -> Any:
+    if isinstance(tree, Leaf):
+        return leaves[tree.position]
+    if isinstance(tree, Constant):
+        return tree.value
+    kind: Any = tree.kind
+    children = [unflatten(child, leaves) for child in tree.children]
+    if tree.keys is None:
+        return kind._make(children) if hasattr(kind, "_make") else kind(children)
+    items = {key.value: child for key, child in zip(tree.keys, children, strict=True)}
+    if issubclass(kind, dict):
+        return kind(items)
+    instance = kind.__new__(kind)  # __post_init__ has already run on these values
+    for name, child in items.items():
+        object.__setattr__(instance, name, child)
+    return instance
+
+
+def paths(tree: Tree, prefix: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], int]]:
+    """Each leaf's path of keys and indices, with its position."""
+    if isinstance(tree, Leaf):
+        yield prefix, tree.position
+    elif isinstance(tree, Branch):
+        labels = [key.value for key in tree.keys] if tree.keys else range(len(tree.children))
+        for label, child in zip(labels, tree.children, strict=True):
+            yield from paths(child, (*prefix, str(label)))
+
+
+def to_json(tree: Tree) -> Any:
+    """Classes are stored by name, so that reading a tree back unpickles nothing."""
+    if isinstance(tree, Leaf):
+        return {"leaf": tree.position}
+    if isinstance(tree, Branch):
+        keys = None if tree.keys is None else [to_json(key) for key in tree.keys]
+        return {"class": _class_name(tree.kind), "keys": keys, "children": [to_json(child) for child in tree.children]}
+    if tree.kind in _JSON:
+        return {"value": tree.value}
+    if isinstance(tree.value, Enum):
+        return {"class": _class_name(tree.kind), "member": tree.value.name}
+    if isinstance(tree.value, np.number | np.bool_):
+        return {"class": _class_name(tree.kind), "number": tree.value.item()}
+    if isinstance(tree.value, torch.dtype):
+        return {"dtype": str(tree.value).removeprefix("torch.")}
+    raise Unsupported(f"a value of type {tree.kind.__name__}")
+
+
+def from_json(data: Any) -> Tree:
+    """Raises LookupError if this process does not know one of the classes."""
+    if "leaf" in data:
+        return Leaf(data["leaf"])
+    if "class" not in data:
+        value = getattr(torch, data["dtype"]) if "dtype" in data else data["value"]
+        return Constant(type(value), value)
+    kind = _find_class(data["class"])
+    if "children" not in data:
+        return Constant(kind, kind[data["member"]] if "member" in data else kind(data["number"]))
+    keys: Any = None if data["keys"] is None else tuple(map(from_json, data["keys"]))
+    return Branch(kind, keys, tuple(map(from_json, data["children"])))
+
+
+def _class_name(kind: type) -> list[str]:
+    return [kind.__module__, kind.__qualname__, *getattr(kind, "_fields", ())]
+
+
+def _find_class(name: list[str]) -> Any:
+    found: Any = sys.modules.get(name[0])
+    for part in name[1].split("."):
+        found = getattr(found, part, None)
+    if isinstance(found, type) and _class_name(found) == name:
+        return found
+    # A local class, or a named tuple that is bound to another name than its own.
+    candidates = {kind for kind in (*tuple.__subclasses__(), *object.__subclasses__()) if kind.__qualname__ == name[1]}
+    candidates = {kind for kind in candidates if _class_name(kind) == name}
+    if len(candidates) != 1:
+        raise LookupError(f"class {name[1]} of module {name[0]}")
+    return candidates.pop()
