@@ -11,8 +11,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-import torch
-
 from monai_trt import TrtCompileError
 from monai_trt.cli import generate
 from monai_trt.cli.errors import CommandError
@@ -28,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _log_to_stderr():
             args.run(args)
-    except (CommandError, TrtCompileError, OSError, torch.OutOfMemoryError) as error:
+    except (CommandError, TrtCompileError, OSError) as error:
         print(f"monai-trt: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from torch import OutOfMemoryError
+
     from monai_trt.maisi.errors import MaisiError
     from monai_trt.maisi.job import Settings
     from monai_trt.maisi.pipeline import generate
@@ -31,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     args.cache = args.cache or _default_cache()
     try:
         generate(Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)}))
-    except MaisiError as error:
+    except (MaisiError, OutOfMemoryError) as error:
         raise CommandError(error) from error
 
 
