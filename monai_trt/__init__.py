@@ -17,6 +17,8 @@ from .version import VERSION as __version__
 
 if TYPE_CHECKING:
     from .api import Status, prepare, release, status, trt_compile, uncompile
+    from .bundle.handler import TrtHandler
+    from .bundle.patch import install
 
 __all__ = [
     "BuildError",
@@ -27,8 +29,10 @@ __all__ = [
     "ShapeError",
     "Status",
     "TrtCompileError",
+    "TrtHandler",
     "VerifyError",
     "__version__",
+    "install",
     "prepare",
     "release",
     "status",
@@ -41,4 +45,5 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, since importing MONAI takes seconds and imports TensorRT."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(".api", __name__), name)
+    home = {"TrtHandler": ".bundle.handler", "install": ".bundle.patch"}.get(name, ".api")
+    return getattr(import_module(home, __name__), name)

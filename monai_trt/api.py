@@ -11,10 +11,11 @@ from . import discovery
 from .cache.store import check_base_path
 from .contents import HOOK_ATTRIBUTE
 from .errors import OptionError, unknown
-from .hook import Hook, Status, build_all, hooks_under, set_up_all
+from .hook import Hook, build_all, hooks_under, set_up_all
 from .log import Log
 from .options import parse_options
 from .signature import check_input_names, read_call, read_signature
+from .tally import Status
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -79,7 +80,7 @@ def prepare(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
     for hook in hooks.values():
         hook.unload()
     device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
-    call = read_call(read_signature(model.forward), args, kwargs, device, ())
+    call = read_call(read_signature(model.forward), args, kwargs, device, (), lenient=True)
     build_all([(hooks[""], call)] if "" in hooks else discovery.find_calls(model, call, hooks))
     set_up_all(model)
 

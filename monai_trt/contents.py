@@ -61,7 +61,7 @@ class Contents:
         for tensor in self.tensors.values():
             if not nn.parameter.is_lazy(tensor) and not tensor.is_meta:
                 dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-                digest.update(dense.reshape(-1).cpu().contiguous().view(torch.uint8).numpy())
+                digest.update(dense.reshape(-1).cpu().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     def _visit(self, value: Any, path: str, depth: int) -> None:
@@ -124,7 +124,11 @@ class Contents:
                     }
             return {"name": value.__qualname__, **members}
         if isinstance(value, FunctionType):
-            parts = {"code": value.__code__, "defaults": value.__defaults__, "keywords": value.__kwdefaults__}
+            parts: dict[str, Any] = {
+                "code": value.__code__,
+                "defaults": value.__defaults__,
+                "keywords": value.__kwdefaults__,
+            }
             if is_library(module := value.__globals__.get("__name__")):
                 return {"code": value.__code__, "wraps": getattr(value, "__wrapped__", None)}
             self.namespaces[str(module)] = value.__globals__

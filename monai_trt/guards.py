@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._pytree import tree_leaves
 
 from .contents import Contents
 from .errors import NeedsPyTorch
@@ -88,11 +89,15 @@ def require_inference(module: nn.Module) -> None:
             raise NeedsPyTorch(f"{where} updates its statistics in training mode. Call .eval() to use an engine.")
 
 
+def require_no_gradients(inputs: Any) -> None:
+    if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(inputs)):
+        raise NeedsPyTorch("An input requires grad. Call the model under torch.no_grad() to use an engine.")
+
+
 def require_plain_inputs(leaves: list[Any]) -> None:
     """Raises NeedsPyTorch for inputs that carry more than values."""
     tensors = [leaf for leaf in leaves if type(leaf) is not float]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        raise NeedsPyTorch("An input requires grad. Call the model under torch.no_grad() to use an engine.")
+    require_no_gradients(tensors)
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         raise NeedsPyTorch("An engine has no derivatives and cannot be vmapped. Call the model directly to use one.")
     for tensor in tensors:

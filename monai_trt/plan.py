@@ -44,7 +44,7 @@ class Plan:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Plan":
-        decoded = {
+        decoded: dict[str, Any] = {
             "inputs": {name: getattr(torch, dtype) for name, dtype in data["inputs"].items()},
             "outputs": tuple(Output(**item | {"dtype": getattr(torch, item["dtype"])}) for item in data["outputs"]),
             "returns": tree.from_json(data["returns"]),

@@ -110,14 +110,16 @@ def read_call(
     kwargs: dict[str, Any],
     weights_device: torch.device,
     training: tuple[bool, ...],
+    lenient: bool = False,
 ) -> Call:
+    """A `lenient` call may hold any object, and is only good for running PyTorch again."""
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError:  # a decorator may take it, and if not, the model raises its own error
         signature, bound = _ANYTHING, _ANYTHING.bind(*args, **kwargs)
     bound.apply_defaults()
 
-    flatten = tree.Flattener((float,))
+    flatten = tree.Flattener((float,), lenient)
     children = []
     for name, value in bound.arguments.items():
         known = len(flatten.leaves)

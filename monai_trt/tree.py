@@ -44,9 +44,9 @@ class Unsupported(TypeError):
 class Flattener:
     """Collects the leaves of one or more values. A tensor that occurs twice is one leaf."""
 
-    def __init__(self, leaf_types: tuple[type, ...] = (torch.Tensor,)) -> None:
+    def __init__(self, leaf_types: tuple[type, ...] = (), lenient: bool = False) -> None:
         self.leaves: list[Any] = []
-        self._leaf_types = leaf_types
+        self._leaf_types, self._lenient = leaf_types, lenient
         self._tensors: dict[int, Leaf] = {}
 
     def __call__(self, value: Any) -> Tree:
@@ -61,7 +61,10 @@ class Flattener:
             return Constant(kind, value)
         if kind in (list, tuple, torch.Size) or _is_record(kind):
             return Branch(kind, None, tuple(map(self, value)))
-        items = _items(value)
+        if (items := _items(value)) is None:
+            if self._lenient:
+                return Constant(kind, value)
+            raise Unsupported(f"a value of type {kind.__name__}")
         return Branch(kind, tuple(Constant(type(key), key) for key in items), tuple(map(self, items.values())))
 
 
@@ -70,14 +73,14 @@ def _is_record(kind: type) -> bool:
     return issubclass(kind, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_fields"))
 
 
-def _items(value: Any) -> dict[Any, Any]:
+def _items(value: Any) -> dict[Any, Any] | None:
     if type(value) in (dict, OrderedDict):
         return value
     if type(value) is SimpleNamespace:
         return vars(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type | dict):
         return getattr(value, "__dict__", None) or {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
-    raise Unsupported(f"a value of type {type(value).__name__}")
+    return None
 
 
 def unflatten(tree: Tree, leaves: Sequence[Any]) -> Any:

@@ -18,7 +18,7 @@ from . import onnx_file
 class OnnxRuntime:
     name = "onnxruntime"
     opset = 23
-    half_dtypes = ()
+    half_dtypes: tuple[torch.dtype, ...] = ()
 
     def precision(self, wanted: str) -> str:
         return "fp32"

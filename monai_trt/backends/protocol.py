@@ -1,4 +1,3 @@
-from collections.abc import Collection
 from typing import Any, Protocol
 
 import onnx_ir as ir
@@ -20,7 +19,7 @@ class Engine(Protocol):
 class Backend(Protocol):
     name: str
     opset: int
-    half_dtypes: Collection[torch.dtype]
+    half_dtypes: tuple[torch.dtype, ...]
 
     def precision(self, wanted: str) -> str:
         """The precision that it runs when asked for `wanted`."""

@@ -79,7 +79,9 @@ class Sources:
 
 
 def _is_machinery(module: str | None) -> bool:
-    return not module or is_library(module) or module.partition(".")[0] in _MACHINERY
+    if not module or module.startswith("namedtuple_"):  # code that Python generated
+        return True
+    return is_library(module) or module.partition(".")[0] in _MACHINERY
 
 
 def _called_by_model(frame: FrameType) -> bool:

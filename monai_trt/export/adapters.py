@@ -47,7 +47,7 @@ def _one_convolution(convolution: Any) -> None:
 
     def forward(self: MaisiConvolution, x: torch.Tensor) -> torch.Tensor:
         size, splits = x.shape[self.dim_split + 2], self.num_splits
-        inner = self.conv.conv
+        inner: Any = self.conv.conv
         keeps_size = set(inner.stride) == {1} and isinstance(inner, nn.Conv3d)
         doubles = (
             set(inner.stride) == {2} and isinstance(inner, nn.ConvTranspose3d) and set(inner.output_padding) == {1}

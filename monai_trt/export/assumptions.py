@@ -65,7 +65,8 @@ def _guards(sizes: list[Any], symbols: set[str]) -> list[Any]:
     facts += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
     for size in sizes:
         symbol = size.node._expr
-        facts.append(sympy.Eq(symbol, size.node.expr, evaluate=False))
+        if symbol != size.node.expr:
+            facts.append(sympy.Eq(symbol, size.node.expr, evaluate=False))
         if bounds := environment.var_to_range.get(symbol):
             facts += [sympy.Ge(symbol, bounds.lower, evaluate=False)] if bounds.lower.is_Integer else []
             facts += [sympy.Le(symbol, bounds.upper, evaluate=False)] if bounds.upper.is_Integer else []

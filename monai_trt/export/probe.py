@@ -98,7 +98,7 @@ def _run(module: nn.Module, call: Call, recording: AbstractContextManager[Any], 
     tensors = [(tensor, None) for tensor in flatten.leaves] + [(inputs[i], i) for i in sorted(effects.written_inputs)]
     if not tensors:
         raise ExportError(f"forward() of {type(module).__name__} returns no tensor, so an engine has nothing to do.")
-    outputs = tuple(_output(index, *item, call, gradients) for index, item in enumerate(tensors))
+    outputs = tuple(_output(index, tensor, into, call, gradients) for index, (tensor, into) in enumerate(tensors))
     return Probe(returns, outputs, frozenset(steering))
 
 
@@ -107,11 +107,8 @@ def _plain(leaf: Any) -> Any:
 
 
 def _layout(arguments: Any) -> Any:
-    flatten = tree.Flattener((Watched,))
-    try:
-        structure = flatten(arguments)
-    except tree.Unsupported:  # a default that has no flat form
-        return None
+    flatten = tree.Flattener((Watched,), lenient=True)
+    structure = flatten(arguments)
     tensors = [_plain(leaf) for leaf in flatten.leaves if isinstance(leaf, torch.Tensor)]
     return (
         structure,

@@ -14,7 +14,7 @@ from .library import trt
 class TensorRT:
     name = "tensorrt"
     opset = 23 if hasattr(trt, "IAttention") else 21
-    half_dtypes = (torch.float16, torch.bfloat16)
+    half_dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

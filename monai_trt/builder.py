@@ -1,0 +1,129 @@
+"""From a call to a new, verified plan: probe, export, build, and compare with PyTorch."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from . import ranges, verify
+from .backends import Backend
+from .cache.sources import Sources
+from .eager import rehearse
+from .errors import BuildError, ExportError, OptionError, ReferenceMemoryError, TrtCompileError, VerifyError
+from .export import Probe, Target, TraceFailure, capture, probe
+from .log import Log
+from .options import Options, Profile
+from .plan import Plan
+from .runner import Runner
+from .signature import Call, is_within
+from .twin import scratch_twin
+
+Attempt = tuple[tuple[Profile, ...], frozenset[int]]  # shape profiles, and the floats to freeze
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Its methods run with hooks bypassed."""
+
+    module: nn.Module
+    forward: Any
+    options: Options
+    backend: Backend
+    log: Log
+
+    def build(self, call: Call, sources: Sources, set_up: bool) -> Runner:
+        started = time.monotonic()
+        self.log.info(f"Exporting {type(self.module).__name__} for {ranges.named_shapes(call)}")
+        probed = self._probe(call, sources)
+        digests = sources.digests()
+        # Before the build, so that an error of the model's own comes first.
+        reference = self._reference(call, probed) if self.options.verify else None
+
+        attempts = list(self._attempts(call, probed))
+        while True:
+            try:
+                runner = self._try(call, probed, attempts.pop(0), reference, set_up)
+                break
+            except TrtCompileError as error:
+                if not isinstance(error, ExportError):  # it took a build, so go straight to static shapes
+                    attempts = [(profiles, frozen) for profiles, frozen in attempts if not profiles]
+                if not attempts or isinstance(error, OptionError | ReferenceMemoryError):
+                    raise
+                self.log.info(f"Trying again with more sizes or floats fixed. {error}")
+
+        # What forward() itself changes, such as a count of its calls, does not identify a plan.
+        runner.plan = replace(runner.plan, sources=sources.still(digests))
+        checked = "not verified" if runner.plan.error is None else f"error {runner.plan.error:.1e}"
+        self.log.info(f"Plan ready after {time.monotonic() - started:.1f} s, {checked}")
+        return runner
+
+    def check(self, runner: Runner, call: Call, reference: verify.Reference | None = None) -> None:
+        """Compares an engine with PyTorch, on the call and on a second shape of each profile."""
+        plan = runner.plan
+        reference = reference or self._reference(call, plan)
+        errors = [plan.error or 0.0]
+        for other in verify.other_shapes(call, plan.conditions):
+            try:
+                expected = self._reference(other, plan)
+            except Exception as error:
+                raise VerifyError(f"PyTorch fails at a second shape, {ranges.named_shapes(other)}: {error}") from error
+            errors.append(verify.compare(plan, runner.compute(other), expected))
+        errors.append(verify.compare(plan, runner.compute(call), reference))
+        runner.plan = replace(plan, error=max(errors), provisional=not verify.is_telling(call))
+
+    @property
+    def _precision(self) -> str:
+        return self.backend.precision(self.options.precision)
+
+    def _probe(self, call: Call, sources: Sources) -> Probe:
+        try:
+            return probe(self.module, call, sources.recording)
+        except TraceFailure as error:
+            failure = error
+        # If these inputs are simply wrong, the model's own error says so best.
+        try:
+            if call.is_real():
+                rehearse(scratch_twin(self.module), call)
+        except Exception as error:
+            if not verify.is_out_of_memory(error):
+                raise
+        raise failure
+
+    def _reference(self, call: Call, traced: Probe | Plan) -> verify.Reference:
+        tolerance = self.options.tolerance
+        return verify.run_reference(self.module, self.forward, call, traced.outputs, self._precision, tolerance)
+
+    def _attempts(self, call: Call, probed: Probe) -> Iterator[Attempt]:
+        """From the engine that would serve most calls to the one that is surest to work."""
+        floats = frozenset(index for index, kind in enumerate(call.family.leaves) if kind is None)
+        names = call.names if self.options.input_names is None else self.options.input_names
+        unlisted = {index for index in floats if not any(is_within(call.names[index], name) for name in names)}
+        for profiles in [*ranges.candidates(call, self.options), ()]:
+            for frozen in dict.fromkeys([probed.steering | unlisted, floats]):
+                yield profiles, frozen
+
+    def _try(
+        self, call: Call, probed: Probe, attempt: Attempt, reference: verify.Reference | None, set_up: bool
+    ) -> Runner:
+        plan, data = self._plan(call, probed, attempt)
+        runner = Runner(call.family, plan, call.names, data=data)
+        if reference or set_up:
+            self.log.info("Setting the engine up" + (" and comparing it with PyTorch" if reference else ""))
+            runner.engine = self.backend.load(data, None, self.options.use_cuda_graph)
+        if reference:
+            self.check(runner, call, reference)
+        return runner
+
+    def _plan(self, call: Call, probed: Probe, attempt: Attempt) -> tuple[Plan, bytes]:
+        backend, precision = self.backend, self._precision
+        target = Target(precision, self.options.export_args.get("opset_version", backend.opset), backend.half_dtypes)
+        graph = capture(self.module, call, probed, target, *attempt)
+        self.log.info(f"Building the {precision} plan with {backend.name}")
+        try:
+            data = backend.build(graph.model, precision, graph.conditions.profiles, self.options.build_args, self.log)
+        except OSError as error:
+            raise BuildError(f"A temporary file cannot be written: {error}. Set TMPDIR to a disk with room.") from error
+        plan = Plan(backend.name, precision, {}, graph.inputs, graph.outputs, probed.returns, graph.conditions, {})
+        return plan, data
