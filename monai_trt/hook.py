@@ -23,6 +23,7 @@ from .options import Options
 from .overflow import OverflowWatch
 from .pool import Pool
 from .regroup import regroup
+from .runner import Runner
 from .signature import Call
 from .tally import Status
 
@@ -94,10 +95,14 @@ class Hook:
                 self._pool.note_pytorch_call()
         return regroup(self.original(*args, **kwargs), self.options)
 
-    def _run_engine(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Runner]:
+        """All that is checked before an engine runs."""
         call = self._pool.read(args, kwargs)
         require_plain_inputs(call.leaves)
-        runner = self._pool.runner(call)
+        return call, self._pool.runner(call)
+
+    def _run_engine(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, runner = self.select(args, kwargs)
         tensors = runner.compute(call)
         if runner.plan.precision in ("fp16", "bf16") and self._overflow.submit(tensors):
             self._warn_of_overflow()

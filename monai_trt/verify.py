@@ -41,7 +41,7 @@ def run_reference(
     exact = tolerance is not None and tolerance < own and own > TOLERANCES["fp32"]
     written = [output.written_to for output in outputs if output.written_to is not None]
     try:
-        with torch.no_grad(), call.autocast(not exact), _without_tf32() if exact else nullcontext():
+        with torch.no_grad(), call.autocast(not exact), without_tf32() if exact else nullcontext():
             leaves = [leaf.clone() if index in written else leaf for index, leaf in enumerate(call.given)]
             if exact:
                 leaves = [in_float32(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
@@ -79,7 +79,7 @@ def _tf32_switches() -> tuple[Any, ...]:
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
     switches = [switch for switch in _tf32_switches() if switch.fp32_precision == "tf32"]
     try:
         for switch in switches:

@@ -12,17 +12,17 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from monai_trt import TrtCompileError
-from monai_trt.cli import generate
+from monai_trt.cli import bench, build, doctor, generate, inspect, run
 from monai_trt.cli.errors import CommandError
 
 __all__ = ["main"]
 
-_COMMANDS = (generate,)
+_COMMANDS = (generate, run, build, inspect, doctor, bench)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return the exit status."""
-    args = _parser().parse_args(argv)
+    args = _parse(argv)
     try:
         with _log_to_stderr():
             args.run(args)
@@ -38,6 +38,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"monai-trt: error: {message} (see {self.prog} --help)\n")
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """A command that has a default for `rest` gets the arguments that it did not declare."""
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    if rest and "rest" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    args.rest = rest
+    return args
 
 
 def _parser() -> argparse.ArgumentParser:

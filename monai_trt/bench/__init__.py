@@ -1,0 +1,1 @@
+"""`monai-trt bench`: our speed, error and memory beside those of the peers."""

@@ -1,0 +1,140 @@
+"""Times, errors and memory of one workload. These functions run in processes of their own."""
+
+import copy
+import resource
+import statistics
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from monai_trt import status
+from monai_trt.bench.runners import RUNNERS, Run, Unavailable, ours, unsplit
+from monai_trt.bench.workloads import Setting, Work, make_work
+from monai_trt.verify import relative_error, without_tf32
+
+_SECONDS, _LEAST_CALLS = 0.7, 5
+
+
+@dataclass
+class Result:
+    work: str
+    runner: str
+    ms: float | None = None  # the median
+    spread_ms: float | None = None  # between the quartiles
+    error: float | None = None  # the largest relative L2 error of an output, against fp32
+    peak_gb: float | None = None  # what a call takes from torch's GPU allocator
+    cold_s: float | None = None
+    warm_s: float | None = None
+    guards_ms: float | None = None
+    export_host_gb: float | None = None
+    reason: str | None = None
+
+
+@torch.no_grad()
+def compare_runners(name: str, runners: Sequence[str], setting: Setting, folder: Path) -> Generator[Any, None, None]:
+    torch.backends.cudnn.benchmark = True
+    work = make_work(name, setting)
+    results = [Result(name, runner) for runner in runners]
+    runs = [_attempt(result, _prepare, result, work, setting, folder) for result in results]
+    yield
+    reference = _reference(work)
+    for result in results:
+        if run := runs.pop(0):
+            _attempt(result, _measure, result, run, reference, setting)
+    yield results
+
+
+@torch.no_grad()
+def warm_start(name: str, setting: Setting, folder: Path) -> Generator[Any, None, None]:
+    """Seconds from hooking to the first result with the plan on disk, and milliseconds of the guards."""
+    work = make_work(name, setting)
+    yield
+    seconds = _seconds(lambda: ours(work, folder)(), setting)
+    if any(record.builds or not record.engine_calls for record in status(work.network)):
+        raise RuntimeError(f"The warm start of {name} did not load a plan: {status(work.network)}")
+    hook: Any = work.network.forward
+    with torch.autocast("cuda", enabled=setting.device.type == "cuda"):
+        guards = [_seconds(lambda: hook.select((), work.inputs)) for _ in range(200)]
+    yield seconds, 1000 * statistics.median(guards)
+
+
+def _attempt(result: Result, function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except Exception as error:  # one peer's failure is a result, and must not cost the others theirs
+        kind = "" if isinstance(error, Unavailable) else f"{type(error).__name__}: "
+        result.reason = kind + str(error).strip().partition("\n")[0][:300]
+        return None
+    finally:
+        torch.cuda.empty_cache()
+
+
+def _prepare(result: Result, work: Work, setting: Setting, folder: Path) -> Run:
+    own = replace(work, network=copy.deepcopy(work.network))
+    started = time.perf_counter()
+    run = (
+        ours(own, folder, _ExportMemory(result))
+        if result.runner == "monai_trt"
+        else RUNNERS[result.runner](own, folder)
+    )
+    if result.runner != "eager":  # it has nothing to prepare, and takes much memory while others do
+        _seconds(run, setting)
+        result.cold_s = time.perf_counter() - started
+    return run
+
+
+class _ExportMemory:
+    """A logger that notes the process's peak memory between the messages that begin an export and a build."""
+
+    def __init__(self, result: Result) -> None:
+        self._result = result
+
+    def info(self, message: str) -> None:
+        if ": Exporting" in message:
+            self._resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+        elif ": Building the" in message and self._result.export_host_gb is None:
+            self._result.export_host_gb = (
+                resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - self._resident
+            ) / 1e9
+
+    def warning(self, message: str) -> None:
+        self._result.reason = message
+
+
+def _reference(work: Work) -> list[torch.Tensor]:
+    inputs = tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, work.inputs)
+    with without_tf32(), torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        return tree_leaves(unsplit(work.network)(**inputs))
+
+
+def _measure(result: Result, run: Run, reference: list[torch.Tensor], setting: Setting) -> None:
+    for _ in range(2):
+        run()
+    errors = [relative_error(got.float(), wanted) for got, wanted in zip(tree_leaves(run()), reference, strict=True)]
+    result.error = float(torch.tensor(errors).max())  # which, unlike Python's max, keeps a NaN
+    on_gpu = setting.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    resident = torch.cuda.memory_allocated()
+    times: list[float] = []
+    while len(times) < _LEAST_CALLS or sum(times) < _SECONDS:
+        times.append(_seconds(run, setting))
+    low, median, high = statistics.quantiles(times)
+    result.ms, result.spread_ms = 1000 * median, 1000 * (high - low)
+    if on_gpu and result.runner != "compile_graphs":  # whose memory sits in a pool of its own
+        result.peak_gb = (torch.cuda.max_memory_allocated() - resident) / 1e9
+
+
+def _seconds(run: Run, setting: Setting | None = None) -> float:
+    """With a setting, it waits for that device."""
+    wait = torch.cuda.synchronize if setting and setting.device.type == "cuda" else lambda: None
+    wait()
+    started = time.perf_counter()
+    run()
+    wait()
+    return time.perf_counter() - started

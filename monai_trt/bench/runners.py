@@ -1,0 +1,134 @@
+"""The ways to run a workload. Each is given a network of its own, and returns a callable that runs it once."""
+
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiConvolution, MaisiGroupNorm3D
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from monai_trt import trt_compile
+from monai_trt.backends import choose_backend
+from monai_trt.bench.workloads import Work
+from monai_trt.export.quiet import quiet
+from monai_trt.log import Log
+
+Run = Callable[[], Any]
+
+
+class Unavailable(Exception):
+    """A runner cannot be used on this machine."""
+
+
+def _device(work: Work) -> torch.device:
+    return next(work.network.parameters()).device
+
+
+def under_autocast(network: Callable[..., Any], work: Work) -> Run:
+    def run() -> Any:
+        with torch.autocast("cuda", enabled=on_gpu):
+            return network(**work.inputs)
+
+    on_gpu = _device(work).type == "cuda"
+    return run
+
+
+def unsplit(network: nn.Module) -> nn.Module:
+    """Swaps MAISI's memory-saving layers for plain ones, without which no compiler does well."""
+    for name, module in list(network.named_modules()):
+        if isinstance(module, MaisiConvolution):
+            module.num_splits = 1
+        elif isinstance(module, MaisiGroupNorm3D):
+            norm = nn.GroupNorm(module.num_groups, module.num_channels, module.eps)
+            norm.weight, norm.bias = module.weight, module.bias
+            network.set_submodule(name, norm)
+        if hasattr(module, "save_mem"):
+            vars(module)["save_mem"] = False
+    return network
+
+
+def _need_gpu(work: Work) -> None:
+    if _device(work).type != "cuda":
+        raise Unavailable("needs a GPU")
+
+
+def _in_half(work: Work) -> dict[str, Any]:
+    """Timesteps stay fp32, or their sinusoid is lost."""
+    unsplit(work.network).half()
+    return {name: x.half() if x.is_floating_point() and name != "timesteps" else x for name, x in work.inputs.items()}
+
+
+def _eager(work: Work, folder: Path) -> Run:
+    return under_autocast(work.network, work)
+
+
+def _compiled(mode: str) -> Callable[[Work, Path], Run]:
+    def prepare(work: Work, folder: Path) -> Run:
+        _need_gpu(work)
+        return under_autocast(torch.compile(unsplit(work.network), mode=mode, dynamic=False), work)
+
+    return prepare
+
+
+def _exported(work: Work, inputs: dict[str, Any], precision: str) -> Run:
+    """torch's own export, as it comes, in a default engine."""
+    backend = choose_backend("auto", _device(work))
+    with quiet():
+        program = torch.onnx.export(work.network, kwargs=inputs, opset_version=backend.opset, verbose=False)
+    assert program is not None
+    engine = backend.load(backend.build(program.model, precision, (), {}, Log(None, "peer")), None, False)
+    feeds = {str(value.name): x for value, x in zip(program.model.graph.inputs, tree_leaves(inputs), strict=True)}
+    names = [str(value.name) for value in program.model.graph.outputs]
+
+    def run() -> list[torch.Tensor]:
+        outputs = engine(feeds, 0)
+        return [outputs[name] for name in names]
+
+    return run
+
+
+def _plain(work: Work, folder: Path) -> Run:
+    _need_gpu(work)
+    return _exported(work, _in_half(work), "fp16")
+
+
+def _onnxruntime(work: Work, folder: Path) -> Run:
+    if _device(work).type != "cpu":
+        raise Unavailable("is measured on a CPU")
+    unsplit(work.network)
+    return _exported(work, work.inputs, "fp32")
+
+
+def _torch_tensorrt(work: Work, folder: Path) -> Run:
+    _need_gpu(work)
+    library = importlib.import_module("torch_tensorrt")
+    inputs = _in_half(work)
+    program = torch.export.export(work.network, (), inputs)
+    compiled = library.dynamo.compile(program, kwarg_inputs=inputs, use_explicit_typing=True)
+    return lambda: compiled(**inputs)
+
+
+def _monai(work: Work, folder: Path) -> Run:
+    _need_gpu(work)
+    importlib.import_module("tensorrt")  # without the classic library, MONAI's function does nothing
+    compiler = importlib.import_module("monai.networks.trt_compiler")
+    return under_autocast(compiler.trt_compile(unsplit(work.network), str(folder / "monai")), work)
+
+
+def ours(work: Work, folder: Path, logger: Any = None) -> Run:
+    return under_autocast(trt_compile(work.network, folder / "monai_trt", work.args, logger=logger), work)
+
+
+RUNNERS: dict[str, Callable[[Work, Path], Run]] = {
+    "eager": _eager,
+    "monai_trt": ours,
+    "plain": _plain,
+    "compile": _compiled("default"),
+    "compile_graphs": _compiled("reduce-overhead"),
+    "onnxruntime": _onnxruntime,
+    "torch_tensorrt": _torch_tensorrt,
+    "monai": _monai,
+}

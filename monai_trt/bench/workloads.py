@@ -1,0 +1,103 @@
+"""The networks and inputs that are measured. All have seeded random weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from monai.networks import nets
+from torch import nn
+
+from monai_trt.maisi import build_network
+
+
+@dataclass(frozen=True)
+class Work:
+    network: nn.Module
+    inputs: dict[str, Any]
+    args: dict[str, Any] = field(default_factory=dict)  # for trt_compile
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: torch.device
+    quick: bool
+
+    @property
+    def maisi(self) -> str:
+        return "demo" if self.quick else "rflow"
+
+    def noise(self, *shape: int, half: bool = False) -> torch.Tensor:
+        """MAISI's sampling loop keeps its tensors in fp16 on a GPU."""
+        return torch.randn(shape).to(self.device, torch.float16 if half and self.device.type == "cuda" else None)
+
+    def volume(self, batch: int, channels: int, size: int, half: bool = False) -> torch.Tensor:
+        return self.noise(batch, channels, size, size, size, half=half)
+
+
+def _denoising(setting: Setting, size: int) -> dict[str, Any]:
+    timesteps, modality = torch.tensor([700.5], device=setting.device), torch.tensor([1], device=setting.device)
+    return {"x": setting.volume(1, 4, size, half=True), "timesteps": timesteps, "class_labels": modality}
+
+
+def _unet(size: int, setting: Setting) -> Work:
+    inputs = _denoising(setting, size // 4 if setting.quick else size)
+    inputs["spacing_tensor"] = torch.full((1, 3), 150, dtype=inputs["x"].dtype, device=setting.device)
+    return Work(build_network(setting.maisi, "diffusion_unet", setting.device), inputs)
+
+
+def _controlnet(size: int, setting: Setting) -> Work:
+    size = size // 8 if setting.quick else size
+    inputs = _denoising(setting, size)
+    bits = torch.empty(1, 8, *[4 * size] * 3, dtype=inputs["x"].dtype, device=setting.device).bernoulli_()
+    network = build_network(setting.maisi, "controlnet", setting.device)
+    return Work(network, inputs | {"controlnet_cond": bits}, {"hoist": ["controlnet_cond"]})
+
+
+def _decoder(size: int, setting: Setting) -> Work:
+    decoder = build_network(setting.maisi, "autoencoder", setting.device).get_submodule("decoder")
+    nn.init.zeros_(list(decoder.parameters())[-1])  # a constant offset would flatter every relative error
+    return Work(decoder, {"x": setting.volume(1, 4, size // 4 if setting.quick else size, half=True)})
+
+
+def _swin_unetr(setting: Setting) -> Work:
+    features, batch, size = (12, 1, 64) if setting.quick else (48, 4, 96)
+    return Work(nets.SwinUNETR(1, 14, feature_size=features), {"x_in": setting.volume(batch, 1, size)})
+
+
+def _segresnet(setting: Setting) -> Work:
+    filters, size = (8, 32) if setting.quick else (32, 96)
+    return Work(nets.SegResNet(init_filters=filters, out_channels=105), {"x": setting.volume(1, 1, size)})
+
+
+def _vista3d(setting: Setting) -> Work:
+    encoder = nets.vista3d132(12 if setting.quick else 48).get_submodule("image_encoder.encoder")
+    return Work(encoder, {"x": setting.volume(1, 1, 32 if setting.quick else 128)})
+
+
+def _unet_2d(setting: Setting) -> Work:
+    batch, size = (2, 128) if setting.quick else (16, 512)
+    network = nets.UNet(2, 3, 4, (32, 64, 128, 256, 512), (2, 2, 2, 2), num_res_units=2)
+    return Work(network, {"x": setting.noise(batch, 3, size, size)})
+
+
+WORKLOADS: dict[str, Callable[[Setting], Work]] = {
+    "unet-64": partial(_unet, 64),
+    "unet-128": partial(_unet, 128),
+    "controlnet-128": partial(_controlnet, 128),
+    "decoder-48": partial(_decoder, 48),
+    "decoder-80": partial(_decoder, 80),
+    "swin-unetr": _swin_unetr,
+    "segresnet": _segresnet,
+    "vista3d": _vista3d,
+    "unet-2d": _unet_2d,
+}
+QUICK = ("segresnet", "unet-2d")
+
+
+def make_work(name: str, setting: Setting) -> Work:
+    torch.manual_seed(0)
+    work = WORKLOADS[name](setting)
+    work.network.to(setting.device).eval()
+    return work

@@ -1,0 +1,83 @@
+"""TensorRT-RTX builds real plans without a GPU. Running them is left to the tests that have one."""
+
+import logging
+import sys
+
+import pytest
+import torch
+
+from monai_trt import BuildError
+from monai_trt.backends import choose_backend, onnx_file
+from monai_trt.errors import NeedsPyTorch
+from tests.graphs import export
+from tests.helpers import Net, rand
+from tests.networks import NETWORKS
+
+pytest.importorskip("tensorrt_rtx", reason="needs TensorRT-RTX")
+
+from monai_trt.backends.tensorrt.build import build_plan
+from monai_trt.backends.tensorrt.limits import check_convolution_sizes
+
+LOG = logging.getLogger("monai_trt")
+
+
+def plan_of(model, inputs, precision="fp16", build_args=None, **args):
+    graph, _ = export(model, inputs, precision, **args)
+    return build_plan(graph.model, precision, graph.conditions.profiles, build_args or {}, LOG)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_real_networks_build(name, precision):
+    network, inputs = NETWORKS[name]()
+    plan = plan_of(network, inputs, precision)
+    assert plan.startswith(b"ftrt") and b"output_0" in plan
+
+
+def test_the_plan_holds_the_weights_in_its_precision():
+    model = torch.nn.Linear(512, 512)
+    sizes = [len(plan_of(model, {"input": rand(2, 512)}, precision)) / 512**2 for precision in ("fp16", "bf16", "fp32")]
+    assert sizes == pytest.approx([2, 2, 4], abs=0.3)
+
+
+def test_a_dynamic_batch_builds():
+    assert plan_of(*NETWORKS["MAISI ControlNet"](), dynamic_batchsize=[1, 2, 4]).startswith(b"ftrt")
+
+
+def test_external_weights_build(monkeypatch):
+    monkeypatch.setattr(onnx_file, "MAX_INLINE_BYTES", 0)
+    assert len(plan_of(torch.nn.Linear(512, 512), {"input": rand(2, 512)})) > 2 * 512**2
+
+
+def test_a_failed_build_carries_the_log():
+    with pytest.raises(BuildError, match=r"(?s)TensorRT's log.*Det"):
+        plan_of(Net(lambda self, x: torch.linalg.det(self.linear(x))), {"x": rand(4, 4)})
+
+
+def test_build_args(caplog):
+    settings = {"builder_optimization_level": 5, "precision_constraints": "obey", "fp16": True, "use_dla": False}
+    with caplog.at_level(logging.INFO, "monai_trt"):
+        plan_of(Net(), {"x": rand()}, build_args=settings)
+    assert [key for key in settings if f"'{key}' ignored" in caplog.text] == list(settings)[1:]
+    with pytest.raises(ValueError, match="'builder_optimization_level'"):
+        plan_of(Net(), {"x": rand()}, build_args={"optimization_level": 5})
+    with pytest.raises(BuildError, match="'max_aux_streams' cannot be 'many'"):
+        plan_of(Net(), {"x": rand()}, build_args={"max_aux_streams": "many"})
+
+
+def test_classic_tensorrts_limit_on_convolutions():
+    model = torch.nn.Conv3d(1, 1024, 1)
+    for batch, size, fits in [(1, 127, True), (1, 128, False), (7, 64, True), (8, 64, False)]:
+        graph, _ = export(model, {"input": rand(1, 1, size, size, size)}, "fp16", dynamic_batchsize=[1, 1, batch])
+        if fits:
+            check_convolution_sizes(graph.model, graph.conditions.profiles)
+        else:
+            with pytest.raises(BuildError, match="smaller tiles"):
+                check_convolution_sizes(graph.model, graph.conditions.profiles)
+
+
+def test_cuda_tensors_without_tensorrt(monkeypatch):
+    monkeypatch.setitem(sys.modules, "monai_trt.backends.tensorrt", None)
+    for name, kind in [("auto", NeedsPyTorch), ("tensorrt", BuildError)]:
+        with pytest.raises(kind, match="pip install tensorrt"):
+            choose_backend(name, torch.device("cuda"))

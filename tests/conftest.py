@@ -1,0 +1,33 @@
+import os
+
+import pytest
+import torch
+
+from monai_trt import trt_compile
+from tests.helpers import DEVICE
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_isolated(tmp_path_factory, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user-cache")))
+
+
+@pytest.fixture
+def base(tmp_path):
+    return str(tmp_path / "model.pt")
+
+
+@pytest.fixture
+def hook(base):
+    """Hooks a model on the test device, in fp32 unless told otherwise."""
+
+    def hook(model, submodule=None, **args):
+        return trt_compile(model.to(DEVICE).eval(), base, {"precision": "fp32", **args}, submodule)
+
+    return hook

@@ -1,0 +1,70 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.helpers import Net, assert_same, check, needs_gpu, rand, record, warnings_in
+
+pytestmark = needs_gpu
+
+
+@pytest.mark.parametrize("use_cuda_graph", [False, True])
+def test_each_thread_on_a_stream_of_its_own(hook, use_cuda_graph):
+    model = hook(Net(), dynamic_batchsize=[1, 64, 4096], use_cuda_graph=use_cuda_graph)
+    check(model, rand())
+
+    def work(batch):
+        with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+            pairs = []
+            for _ in range(20):
+                x = torch.full((batch, 4), torch.nan, device="cuda")
+                torch.cuda._sleep(2_000_000)  # an engine that ignored the stream would read NaN
+                x.normal_()
+                pairs.append((model(x).clone(), model.orig_forward(x)))
+            for pair in pairs:
+                assert_same(*pair)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, [1, 64, 64, 4096]))
+    assert record(model).engine_calls == 81
+
+
+@pytest.mark.parametrize("use_cuda_graph", [False, True])
+def test_a_call_does_not_wait_for_the_gpu(hook, caplog, use_cuda_graph):
+    model, x = (
+        hook(Net(lambda self, x, scale: self.linear(x) * scale), precision="fp16", use_cuda_graph=use_cuda_graph),
+        rand(),
+    )
+    for _ in range(3):
+        check(model, x, 2.0, _tolerance=2e-2)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(4_000_000_000)
+    model(x, 3.0)
+    assert not torch.cuda.current_stream().query()
+    assert (model._trt_compiler.engine._replay is not None) == use_cuda_graph and not warnings_in(caplog)
+
+
+def test_inside_the_callers_own_cuda_graph(hook):
+    model, x = hook(Net(), precision="fp16"), rand()
+    check(model, x, _tolerance=2e-2)
+    with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = model(x)
+    x.normal_()
+    graph.replay()
+    assert_same(result, model.orig_forward(x), 2e-2)
+
+
+def test_a_model_that_moves_between_devices(hook):
+    model = hook(Net(lambda self, x: (self.linear(x), self.linear(x).cpu())))
+    for device, backend in [("cuda", "tensorrt"), ("cpu", "onnxruntime"), ("cuda", "tensorrt")]:
+        check(model.to(device), rand().to(device))
+        assert record(model).backend == backend
+    assert record(model).builds == 2
+
+
+def test_without_tensorrt_pytorch_answers(hook, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "monai_trt.backends.tensorrt", None)
+    model = hook(Net())
+    check(model, rand(), _engines=0), check(model, rand(), _engines=0)
+    assert len(warnings_in(caplog)) == 1 and "pip install tensorrt" in warnings_in(caplog)[0]

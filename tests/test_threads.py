@@ -1,0 +1,36 @@
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from monai_trt import trt_compile
+from tests.helpers import DEVICE, Net, assert_same, check, rand, record
+
+
+def test_threads_build_once_and_get_their_own_results(tmp_path):
+    args = {"precision": "fp32", "dynamic_batchsize": [1, 2, 4]}
+    models = [trt_compile(Net().to(DEVICE).eval(), tmp_path / name, args) for name in "ab"]
+    jobs = [(models[index % 2], rand(1 + index % 3, 4)) for index in range(400)]
+    with ThreadPoolExecutor(8) as threads:
+        results = list(threads.map(lambda job: job[0](job[1]), jobs))
+    for (model, x), result in zip(jobs, results, strict=True):
+        assert_same(result, model.orig_forward(x))
+    assert [(record(model).builds, record(model).engine_calls) for model in models] == [(1, 200)] * 2
+
+
+def test_calls_leak_no_objects_and_a_deleted_model_frees_its_engine(hook):
+    model, x = hook(Net(lambda self, x, scale: self.linear(x) * scale)), rand()
+    check(model, x, 2.0)
+    gc.collect()
+    before = len(gc.get_objects())
+    with torch.no_grad():
+        for index in range(10_000):
+            model(x, index / 7)
+    gc.collect()
+    assert len(gc.get_objects()) - before < 100
+
+    engine, weight = weakref.ref(model._trt_compiler.engine), weakref.ref(model.linear.weight)
+    del model
+    gc.collect()
+    assert engine() is None and weight() is None
