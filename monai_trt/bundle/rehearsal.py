@@ -1,0 +1,73 @@
+"""A run that is cut to one sample and leaves no predictions, so that only its plans remain."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ignite.engine import Events
+from monai.engines import IterationEvents
+
+from monai_trt import status
+from monai_trt.bundle.errors import BundleError
+from monai_trt.bundle.workflow import TrtWorkflow
+
+_EVALUATORS = ("evaluator", "validate::evaluator")  # the IDs that the bundle specification gives them
+
+
+class _Finished(BaseException):
+    """Not an Exception, which MONAI would wrap and a bundle's script might catch."""
+
+
+class Rehearsal(TrtWorkflow):
+    def initialize(self) -> None:
+        """Left to `run`, which first edits the config."""
+
+    def run(self) -> None:
+        evaluators = [name for name in _EVALUATORS if self.parser.get(name) is not None]
+        if "trainer.run(" in str(self.parser.get(self.run_id)):
+            raise BundleError("this config trains. Give build the config that runs inference")
+        with _until_finished() if evaluators else self._writing_to_scratch():
+            super().initialize()
+            super().run()
+
+    def finalize(self) -> None:
+        """Skipped: it may report on predictions that were never made."""
+
+    def _made(self, name: str, value: Any) -> None:
+        super()._made(name, value)
+        if name in _EVALUATORS and value is not None:
+            # Ahead of postprocessing, which is where predictions are saved.
+            value.add_event_handler(IterationEvents.FORWARD_COMPLETED, _finish)
+            value.add_event_handler(Events.ITERATION_COMPLETED, _finish)
+
+    @contextmanager
+    def _writing_to_scratch(self) -> Iterator[None]:
+        if "output_dir" not in self.parser:
+            raise BundleError(
+                "this bundle has no evaluator to stop and no output_dir to redirect, so build cannot keep it "
+                "from writing. `monai-trt run` builds the same engines"
+            )
+        if "num_output_samples" in self.parser:
+            self.parser["num_output_samples"] = 1
+        with tempfile.TemporaryDirectory() as scratch:
+            self.parser["output_dir"] = scratch
+            yield
+        plans = [plan for network in self.networks().values() for item in status(network) for plan in item.plans]
+        if any(str(plan).startswith(scratch) for plan in plans):
+            raise BundleError("the plans were kept under output_dir, which build discards. Give them another base_path")
+
+
+def _finish() -> None:
+    logging.disable()  # Ignite and StatsHandler would log this as a crash
+    raise _Finished
+
+
+@contextmanager
+def _until_finished() -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    try:
+        yield
+    except _Finished:
+        logging.disable(disabled)

@@ -1,0 +1,94 @@
+"""MONAI's workflow, with `--trt` and with forgiving overrides."""
+
+import os
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from inspect import signature
+from typing import Any
+
+from monai.bundle import ConfigParser, ConfigWorkflow, ReferenceResolver
+from torch import nn
+
+from monai_trt import trt_compile
+from monai_trt.bundle.errors import BundleError
+from monai_trt.bundle.overrides import like
+from monai_trt.errors import unknown
+
+_OPTIONS = "trt_args"  # as the zoo's overlays name them
+
+
+class TrtWorkflow(ConfigWorkflow):
+    """`trt` lists what to hook: each a config ID, which a dotted submodule may follow."""
+
+    def __init__(self, config_file: str | Sequence[str], trt: Sequence[str] = (), **flags: Any) -> None:
+        settings = {name: flags.pop(name) for name in signature(ConfigWorkflow).parameters if name in flags}
+        super().__init__(config_file, **settings, **_overrides(config_file, flags))
+        self._targets = [self._split(name) for name in trt]
+        self.parser.ref_resolver = _Resolver(self._made)
+
+    def networks(self) -> dict[str, nn.Module]:
+        """The modules that the config has made. Of several IDs for one, the last made is the one in use."""
+        made = self.parser.ref_resolver.resolved_content
+        names = {id(value): name for name, value in made.items() if isinstance(value, nn.Module)}
+        return {name: made[name] for name in names.values()}  # type: ignore[misc]
+
+    def unused_targets(self) -> list[str]:
+        return [name for name, _ in self._targets if name not in self.parser.ref_resolver.resolved_content]
+
+    def _split(self, target: str) -> tuple[str, str]:
+        name, _, submodule = ReferenceResolver.normalize_id(target).lstrip("@").partition(".")
+        if not name or name not in self.parser:
+            raise BundleError(f"--trt {target}: {unknown('config ID', name, map(str, self.parser.get()))}")
+        return name, submodule
+
+    def _made(self, name: str, value: Any) -> None:
+        for submodule in (submodule for target, submodule in self._targets if target == name):
+            if not isinstance(value, nn.Module):
+                raise BundleError(f"--trt {name}: that is a {type(value).__name__}, not a torch.nn.Module")
+            base_path = os.path.join(self._value("bundle_root") or self._root(), "models", name.replace("::", "."))
+            trt_compile(value, base_path, self._options(name, submodule), submodule or None)
+
+    def _options(self, name: str, submodule: str) -> Any:
+        options = self._value(_OPTIONS) or {}
+        slides = name == "network" and not submodule and "SlidingWindow" in str(self.parser.get("inferer::_target_"))
+        if slides and isinstance(options, dict) and "input_profiles" not in options:
+            # An image's last windows make a smaller batch, and each size would otherwise get its own engine.
+            windows = self._value("inferer::sw_batch_size") or 1
+            return {"dynamic_batchsize": [1, windows, windows]} | options
+        return options
+
+    def _value(self, name: str) -> Any:
+        return self.parser.ref_resolver.get_resolved_content(name) if name in self.parser else None
+
+    def _root(self) -> str:
+        folder = self.config_root_path
+        return str(folder.parent if folder.name == "configs" else folder)
+
+
+def _overrides(config_file: str | Sequence[str], flags: dict[str, Any]) -> dict[str, Any]:
+    config = ConfigParser(ConfigParser.load_config_files(config_file))
+    if _OPTIONS not in config and any(ReferenceResolver.split_id(name)[0] == _OPTIONS for name in flags):
+        flags = {_OPTIONS: {}} | flags  # so that `--trt_args#precision` has something to go into
+    overrides = {name: like(config.get(name), value) for name, value in flags.items()}
+    for name, value in overrides.items():
+        try:
+            config[name] = deepcopy(value)
+        except (LookupError, TypeError, ValueError):
+            raise BundleError(f"--{name} overrides a part of an item that the config does not have") from None
+    return overrides
+
+
+class _Resolver(ReferenceResolver):
+    """Reports each item as it is made. To make a network any earlier would change a seeded bundle's random numbers."""
+
+    def __init__(self, on_made: Callable[[str, Any], None]) -> None:
+        super().__init__()
+        self._on_made = on_made
+
+    def _resolve_one_item(self, id: str, waiting_list: set[str] | None = None, **kwargs: Any) -> Any:
+        name = self.normalize_id(id)
+        is_new = name not in self.resolved_content
+        value = super()._resolve_one_item(id, waiting_list, **kwargs)
+        if is_new:
+            self._on_made(name, value)
+        return value

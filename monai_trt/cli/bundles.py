@@ -1,0 +1,95 @@
+"""What `run` and `build` share: the flags of `python -m monai.bundle run`, and how a bundle's failure is told."""
+
+import argparse
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from monai_trt import TrtCompileError
+from monai_trt.bundle.errors import BundleError
+from monai_trt.cli.errors import CommandError
+
+if TYPE_CHECKING:
+    from monai_trt.bundle.summary import Hooked
+    from monai_trt.bundle.workflow import TrtWorkflow
+
+NOTHING_HOOKED = "Add the bundle's inference_trt.json to --config_file, or name a network, as in --trt network"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --config_file FILES [--trt NAME]... [--ID VALUE]..."
+    parser.epilog = (
+        "Every other flag is that of `python -m monai.bundle run`: --config_file \"['a.json', 'b.json']\", "
+        "--meta_file, --logging_file, --args_file, --run_id, and --ID VALUE to override an item of the config."
+    )
+    parser.add_argument(
+        "--trt",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="hook the network with this config ID, or its submodule NAME.a.b, with the options in the item trt_args",
+    )
+    parser.set_defaults(rest=[])
+
+
+def execute(workflow_class: "type[TrtWorkflow]", args: argparse.Namespace) -> "list[Hooked]":
+    """Runs the bundle, and prints what ran in engines."""
+    from monai.bundle import create_workflow
+
+    from monai_trt import install
+    from monai_trt.bundle.config_files import tolerant_reading
+    from monai_trt.bundle.summary import all_hooked, name_hooked, summarise
+
+    flags = _parse(args.rest)
+    if flags.get("config_file") is None and flags.get("args_file") is None:
+        raise CommandError("--config_file is required")
+    install()
+    earlier = all_hooked()
+    sys.path.insert(0, os.getcwd())  # as `python -m` does: bundles import their `scripts` from there
+    try:
+        with tolerant_reading():
+            workflow = create_workflow(workflow_class, trt=args.trt or None, **flags)  # type: ignore[arg-type]
+            workflow.run()
+            workflow.finalize()
+    except Exception as error:
+        if os.environ.get("MONAI_TRT_TRACEBACK"):
+            traceback.print_exc()
+        raise CommandError(_explain(error)) from error
+
+    if hooked := name_hooked(workflow.networks(), [module for module in all_hooked() if module not in earlier]):
+        print(summarise(hooked))
+    for name in workflow.unused_targets():
+        print(f"--trt {name} had no effect: the bundle never used that item.")
+    return hooked
+
+
+def _parse(argv: Sequence[str]) -> dict[str, Any]:
+    """Through Fire and the signature of MONAI's `run`, so that every value is read as it is there."""
+    import fire
+    from monai.bundle import run
+
+    flags: dict[str, Any] = {}
+
+    @functools.wraps(run)
+    def capture(*positional: Any, **named: Any) -> None:
+        flags.update(zip(run.__code__.co_varnames, positional, strict=False), **named)
+
+    fire.Fire(capture, list(argv), name="monai-trt")
+    return flags
+
+
+def _explain(error: BaseException) -> str:
+    """MONAI wraps a failure once for each item that was being made. The last of those and the cause say most."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None:
+        chain.append(cause)
+    if ours := next((link for link in chain if isinstance(link, BundleError | TrtCompileError)), None):
+        return str(ours)
+    *wrappers, cause = chain
+    lines = [f"{type(cause).__name__}: {cause}"]
+    if wrappers:
+        lines.append("  " + " ".join(str(wrappers[-1]).partition("\n set '_mode_")[0].split()))
+    return "\n".join([*lines, "  Set MONAI_TRT_TRACEBACK=1 to see where."])

@@ -1,0 +1,14 @@
+"""Run a bundle as `python -m monai.bundle run` does, with its networks in engines."""
+
+import argparse
+
+from monai_trt.cli import bundles
+
+add_arguments = bundles.add_arguments
+
+
+def run(args: argparse.Namespace) -> None:
+    from monai_trt.bundle.workflow import TrtWorkflow
+
+    if not bundles.execute(TrtWorkflow, args):
+        print(f"Nothing was hooked, so everything ran in PyTorch. {bundles.NOTHING_HOOKED}.")
