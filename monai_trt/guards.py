@@ -89,6 +89,13 @@ def require_inference(module: nn.Module) -> None:
             raise NeedsPyTorch(f"{where} updates its statistics in training mode. Call .eval() to use an engine.")
 
 
+def require_plain_execution() -> None:
+    """Raises NeedsPyTorch where somebody watches or transforms the operations that forward() runs."""
+    transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    if transformed or torch._C._len_torch_dispatch_stack():
+        raise NeedsPyTorch("It is being traced, vmapped or differentiated. Call it directly to use an engine.")
+
+
 def require_no_gradients(inputs: Any) -> None:
     if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(inputs)):
         raise NeedsPyTorch("An input requires grad. Call the model under torch.no_grad() to use an engine.")
@@ -98,8 +105,6 @@ def require_plain_inputs(leaves: list[Any]) -> None:
     """Raises NeedsPyTorch for inputs that carry more than values."""
     tensors = [leaf for leaf in leaves if type(leaf) is not float]
     require_no_gradients(tensors)
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-        raise NeedsPyTorch("An engine has no derivatives and cannot be vmapped. Call the model directly to use one.")
     for tensor in tensors:
         if type(tensor) not in (torch.Tensor, nn.Parameter):
             raise NeedsPyTorch(f"An input is a {type(tensor).__name__}. Pass a Tensor or MetaTensor to use an engine.")

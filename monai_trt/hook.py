@@ -17,7 +17,7 @@ from .compiler import Compiler
 from .contents import HOOK_ATTRIBUTE
 from .eager import is_bypassed
 from .errors import ArgumentError, NeedsPyTorch, OptionError, ShapeError, TrtCompileError
-from .guards import require_plain_inputs
+from .guards import require_plain_execution, require_plain_inputs
 from .log import Log
 from .options import Options
 from .overflow import OverflowWatch
@@ -79,6 +79,12 @@ class Hook:
         """Lets `inspect.signature(model.forward)` show the model's own."""
         return self.original
 
+    def __getattr__(self, name: str) -> Any:
+        """Tracers take forward() for a function."""
+        if name not in ("__code__", "__name__", "__qualname__"):
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
     @property
     def engine(self) -> Engine | None:
         return self._pool.runners[0].engine if self._pool.runners else None
@@ -97,6 +103,7 @@ class Hook:
 
     def select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Runner]:
         """All that is checked before an engine runs."""
+        require_plain_execution()
         call = self._pool.read(args, kwargs)
         require_plain_inputs(call.leaves)
         return call, self._pool.runner(call)

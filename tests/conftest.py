@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -8,6 +9,7 @@ from tests.helpers import DEVICE
 
 
 def pytest_configure(config):
+    logging.getLogger("torch.__trace").setLevel(logging.WARNING)  # it fills failure reports with empty lines
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 

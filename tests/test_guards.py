@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from monai.networks.layers import DropPath
 from torch import nn
 
 from monai_trt import ExportError, RunError, release
@@ -85,8 +86,8 @@ def test_training_mode_alone_runs_an_engine_of_its_own(hook):
 
 @pytest.mark.parametrize(
     "layer",
-    [nn.Dropout(0.5), nn.BatchNorm1d(4), nn.RReLU(), Net(lambda self, x: F.dropout(x, 0.5, self.training))],
-    ids=["dropout", "batch norm", "rrelu", "functional dropout"],
+    [nn.Dropout(0.5), nn.BatchNorm1d(4), DropPath(0.5), Net(lambda self, x: F.dropout(x, 0.5, self.training))],
+    ids=["dropout", "batch norm", "drop path", "functional dropout"],
 )
 def test_training_behaviour_runs_in_pytorch(hook, caplog, layer):
     model, x = hook(nn.Sequential(Net(), layer)), rand(8, 4)

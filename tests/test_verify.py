@@ -67,11 +67,12 @@ def test_a_confirmed_check_is_not_repeated(hook):
 def test_without_verify_the_model_never_sees_data(hook):
     REAL_CALLS.clear()
     model, x = hook(torch.nn.Sequential(Net(_noting), Net(_noting)), ["0", "1"], verify=False), rand()
-    with torch.autocast(DEVICE.type):
-        prepare(model, x)
-        assert record(model, "1").builds == 1
+    with torch.no_grad():
+        with torch.autocast(DEVICE.type):
+            prepare(model, x)
+            assert record(model, "1").builds == 1
+            model(x)
         model(x)
-    model(x)
     assert REAL_CALLS == [] and record(model, "1").error is None
     check(model, x, _engines=2)
 

@@ -37,12 +37,12 @@ class Result:
 
 @torch.no_grad()
 def compare_runners(name: str, runners: Sequence[str], setting: Setting, folder: Path) -> Generator[Any, None, None]:
-    torch.backends.cudnn.benchmark = True
     work = make_work(name, setting)
     results = [Result(name, runner) for runner in runners]
     runs = [_attempt(result, _prepare, result, work, setting, folder) for result in results]
     yield
     reference = _reference(work)
+    torch.backends.cudnn.benchmark = True
     for result in results:
         if run := runs.pop(0):
             _attempt(result, _measure, result, run, reference, setting)
@@ -108,7 +108,7 @@ class _ExportMemory:
 
 def _reference(work: Work) -> list[torch.Tensor]:
     inputs = tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, work.inputs)
-    with without_tf32(), torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+    with without_tf32():
         return tree_leaves(unsplit(work.network)(**inputs))
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -102,6 +103,7 @@ class Store:
                 folder.mkdir(parents=True, exist_ok=True)
                 if not os.access(folder, os.W_OK):
                     continue
+                tempfile.TemporaryFile(dir=folder).close()  # where this fails, filelock may retry for ever
                 lock.acquire()
             except filelock.Timeout:
                 break

@@ -21,6 +21,7 @@ from ..twin import in_float32, make_twin
 from .adapters import adapt
 from .assumptions import read_conditions
 from .failure import export_error
+from .metatensor import with_metadata, without_metadata
 from .naming import name_graph
 from .precision import lower_precision
 from .probe import Probe
@@ -58,6 +59,7 @@ def capture(
         twin = adapt(make_twin(module, _exportable))
         examples = tuple(_example(call, index, axes.get(call.names[index], []), target) for index in fed)
         dynamic = tuple(dict.fromkeys(axes.get(name, []), torch.export.Dim.AUTO) for name in names)
+        program = None
         try:
             # Without this setting, torch takes for granted that a dynamic size is never 1.
             with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
@@ -69,7 +71,7 @@ def capture(
         except ExportError:
             raise
         except Exception as error:
-            raise export_error(error, twin) from error
+            raise export_error(error, twin, program) from error
         assert exported is not None
         model = exported.model
         conditions = read_conditions(program, call, fed, profiles, model.graph)
@@ -109,13 +111,13 @@ class _Flat(nn.Module):
             for index, tensor in zip(fed, tensors, strict=True):
                 tensor = tensor.float() if tensor.is_floating_point() and tensor.dtype != torch.float32 else tensor
                 leaves[index] = tensor.clone() if index in written or call.family.leaves[index] is None else tensor
-            args, kwargs = call.arguments(leaves)
+            args, kwargs = call.arguments(with_metadata(leaves, call))
             flatten = tree.Flattener()
             with _GuardedSqueeze():
                 returns = flatten(twin.forward(*args, **kwargs))
             results = [*_matched(probe.returns, returns, flatten.leaves).values(), *(leaves[i] for i in written)]
             return tuple(
-                result.to(target.wire(output.dtype), copy=True)
+                without_metadata(result).to(target.wire(output.dtype), copy=True)
                 for result, output in zip(results, probe.outputs, strict=True)
             )
 

@@ -15,6 +15,8 @@ from ..contents import Contents
 class Effects(TorchDispatchMode):
     """Watches a fake run of `twin`. Writes into inputs can be repeated after an engine has run; the rest cannot."""
 
+    supports_higher_order_operators = True  # such as torch.cond, whose branches may have no effects
+
     def __init__(self, twin: nn.Module, inputs: list[Any]) -> None:
         super().__init__()
         self.written_inputs: set[int] = set()

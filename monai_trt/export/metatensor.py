@@ -7,6 +7,7 @@ from monai.data import MetaTensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ..errors import ExportError
+from ..signature import Call
 
 _NO_DATA = torch.empty(0)
 
@@ -55,6 +56,18 @@ class FakeMetaTensor(MetaTensor):
             return first if value is first.plain else cls(value, source, first.is_batch)
 
         return result if isinstance(result, torch.Size) else tree_map(wrap, result)
+
+
+def with_metadata(leaves: list[Any], call: Call) -> list[Any]:
+    """The fake leaves, as MetaTensors where the caller's are."""
+    return [
+        FakeMetaTensor(leaf, index, kind.metadata == "batch") if kind and kind.metadata else leaf
+        for index, (leaf, kind) in enumerate(zip(leaves, call.family.leaves, strict=True))
+    ]
+
+
+def without_metadata(leaf: Any) -> Any:
+    return leaf.plain if isinstance(leaf, FakeMetaTensor) else leaf
 
 
 def _splits_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

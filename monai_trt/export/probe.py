@@ -19,7 +19,7 @@ from .adapters import adapt
 from .effects import Effects
 from .failure import TraceFailure, export_error
 from .floats import Watched, WatchFloats
-from .metatensor import FakeMetaTensor
+from .metatensor import with_metadata, without_metadata
 from .quiet import quiet
 
 
@@ -55,11 +55,9 @@ def faked(module: nn.Module, call: Call, gradients: bool = False) -> Iterator[tu
             leaf if kind is None else fake(leaf.detach())
             for leaf, kind in zip(call.leaves, call.family.leaves, strict=True)
         ]
-        for index, kind in enumerate(call.family.leaves):
-            if kind and kind.metadata:
-                leaves[index] = FakeMetaTensor(leaves[index], index, kind.metadata == "batch")
-        with mode, call.autocast():
-            yield twin, leaves
+        # torch.compile would remember, for good, any function that it meets under a dispatch mode.
+        with mode, call.autocast(), torch.compiler.set_stance("force_eager"):
+            yield twin, with_metadata(leaves, call)
 
 
 def _run(module: nn.Module, call: Call, recording: AbstractContextManager[Any], gradients: bool) -> Probe:
@@ -68,7 +66,7 @@ def _run(module: nn.Module, call: Call, recording: AbstractContextManager[Any], 
         leaves = [
             Watched(leaf, frozenset([i]), steering) if type(leaf) is float else leaf for i, leaf in enumerate(leaves)
         ]
-        inputs = [_plain(leaf) for leaf in leaves]
+        inputs = [without_metadata(leaf) for leaf in leaves]
         args, kwargs = call.arguments(leaves)
         before = _layout((args, kwargs))
         effects = Effects(twin, inputs)
@@ -102,14 +100,10 @@ def _run(module: nn.Module, call: Call, recording: AbstractContextManager[Any], 
     return Probe(returns, outputs, frozenset(steering))
 
 
-def _plain(leaf: Any) -> Any:
-    return leaf.plain if isinstance(leaf, FakeMetaTensor) else leaf
-
-
 def _layout(arguments: Any) -> Any:
     flatten = tree.Flattener((Watched,), lenient=True)
     structure = flatten(arguments)
-    tensors = [_plain(leaf) for leaf in flatten.leaves if isinstance(leaf, torch.Tensor)]
+    tensors = [without_metadata(leaf) for leaf in flatten.leaves if isinstance(leaf, torch.Tensor)]
     return (
         structure,
         list(map(id, flatten.leaves)),
@@ -131,7 +125,7 @@ def _output(index: int, tensor: Any, written_to: int | None, call: Call, gradien
     name = f"output_{index}"
     while name in call.aliases:
         name += "_"
-    plain = _plain(tensor)
+    plain = without_metadata(tensor)
     if not all(isinstance(size, int) for size in plain.shape):
         raise ExportError(
             f"The shape of {name} depends on a tensor's values. Return a mask or a padded tensor instead."

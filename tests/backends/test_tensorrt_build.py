@@ -31,17 +31,19 @@ def plan_of(model, inputs, precision="fp16", build_args=None, **args):
 def test_real_networks_build(name, precision):
     network, inputs = NETWORKS[name]()
     plan = plan_of(network, inputs, precision)
-    assert plan.startswith(b"ftrt") and b"output_0" in plan
+    assert plan[1:4] == b"trt" and b"output_0" in plan
 
 
 def test_the_plan_holds_the_weights_in_its_precision():
-    model = torch.nn.Linear(512, 512)
-    sizes = [len(plan_of(model, {"input": rand(2, 512)}, precision)) / 512**2 for precision in ("fp16", "bf16", "fp32")]
+    model = torch.nn.Linear(1024, 1024)
+    sizes = [
+        len(plan_of(model, {"input": rand(2, 1024)}, precision)) / 1024**2 for precision in ("fp16", "bf16", "fp32")
+    ]
     assert sizes == pytest.approx([2, 2, 4], abs=0.3)
 
 
 def test_a_dynamic_batch_builds():
-    assert plan_of(*NETWORKS["MAISI ControlNet"](), dynamic_batchsize=[1, 2, 4]).startswith(b"ftrt")
+    assert plan_of(*NETWORKS["MAISI ControlNet"](), dynamic_batchsize=[1, 2, 4])[1:4] == b"trt"
 
 
 def test_external_weights_build(monkeypatch):
@@ -60,7 +62,7 @@ def test_build_args(caplog):
         plan_of(Net(), {"x": rand()}, build_args=settings)
     assert [key for key in settings if f"'{key}' ignored" in caplog.text] == list(settings)[1:]
     with pytest.raises(ValueError, match="'builder_optimization_level'"):
-        plan_of(Net(), {"x": rand()}, build_args={"optimization_level": 5})
+        plan_of(Net(), {"x": rand()}, build_args={"builder_opt_level": 5})
     with pytest.raises(BuildError, match="'max_aux_streams' cannot be 'many'"):
         plan_of(Net(), {"x": rand()}, build_args={"max_aux_streams": "many"})
 

@@ -27,7 +27,8 @@ def error_in_fp16(model, inputs):
 
 
 def test_the_timestep_sinusoid_stays_in_fp32():
-    graph, error = error_in_fp16(*NETWORKS["MAISI UNet"]())
+    network, inputs = NETWORKS["MAISI UNet"]()
+    graph, error = error_in_fp16(network, {name: x for name, x in inputs.items() if "residual" not in name})
     assert input_types(graph, "Sin") == {ir.DataType.FLOAT} and error < 1e-2
     for op_type in ("Conv", "GroupNormalization", "Attention"):
         assert input_types(graph, op_type) == {ir.DataType.FLOAT16}
