@@ -16,7 +16,7 @@ from torch import nn
 
 from monai_trt import status, uncompile
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 BACKEND = "tensorrt" if DEVICE.type == "cuda" else "onnxruntime"
 TOLERANCE = 5e-3 if DEVICE.type == "cuda" else 1e-4  # PyTorch's CUDA convolutions use TF32
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA GPU to run TensorRT engines")

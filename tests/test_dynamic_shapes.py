@@ -41,7 +41,7 @@ def test_inputs_with_batches_of_their_own(hook):
     [
         lambda self, x: self.linear(x) + (len(x) == 1),
         lambda self, x: self.linear(x) + 1 if x.shape[0] % 3 == 0 else self.linear(x),
-        lambda self, x: self.linear(x).squeeze().softmax(0),
+        lambda self, x: self.linear(x).squeeze().sum(0),
         lambda self, x: self.linear(x) / int(x.shape[0]),
     ],
     ids=["one", "divisible", "squeeze", "fixed"],

@@ -75,6 +75,13 @@ def capture(
         assert exported is not None
         model = exported.model
         conditions = read_conditions(program, call, fed, profiles, model.graph)
+        for name, value in zip(names, model.graph.inputs, strict=True):  # torch 2.11 leaves a fixed size symbolic
+            value.shape = ir.Shape(
+                [
+                    axis if isinstance(axis, int) else size
+                    for axis, size in zip(conditions.shapes[name], value.shape or (), strict=True)
+                ]
+            )
         lower_precision(model, target.precision)
         name_graph(model.graph, names, [output.name for output in probe.outputs])
     inputs = {name: example.dtype for name, example in zip(names, examples, strict=True)}

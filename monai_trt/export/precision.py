@@ -59,7 +59,9 @@ class _Lowering:
         activations = [value for value in floats.values() if not self._is_constant(value)]
         in_range = all(self._in_range(value) for value in floats.values() if self._is_constant(value))
         follows = node.op_type in _FOLLOWERS and all(value.dtype == self.low for value in activations)
-        dtype = self.low if activations and in_range and (follows or node.op_type in _PRODUCTS) else FLOAT
+        unbuildable = node.op_type == "ConvTranspose" and self.low == ir.DataType.BFLOAT16
+        is_product = node.op_type in _PRODUCTS and not unbuildable
+        dtype = self.low if activations and in_range and (follows or is_product) else FLOAT
         for index, value in floats.items():
             node.replace_input_with(index, self._cast(value, dtype, node))
         for output in node.outputs:
