@@ -11,11 +11,20 @@ from . import ranges, verify
 from .backends import Backend
 from .cache.sources import Sources
 from .eager import rehearse
-from .errors import BuildError, ExportError, OptionError, ReferenceMemoryError, TrtCompileError, VerifyError
-from .export import Probe, Target, TraceFailure, capture, probe
+from .errors import (
+    BuildError,
+    ExportError,
+    OptionError,
+    ReferenceMemoryError,
+    ToleranceError,
+    TrtCompileError,
+    VerifyError,
+)
+from .export import Graph, Precision, Probe, Target, TraceFailure, capture, lowered, probe
 from .log import Log
 from .options import Options, Profile
 from .plan import Plan
+from .repair import repairs
 from .runner import Runner
 from .signature import Call, is_within
 from .twin import scratch_twin
@@ -35,7 +44,8 @@ class Builder:
 
     def build(self, call: Call, sources: Sources, set_up: bool) -> Runner:
         started = time.monotonic()
-        self.log.info(f"Exporting {type(self.module).__name__} for {ranges.named_shapes(call)}")
+        shape = () if call.lead is None else tuple(call.shapes[call.lead])
+        self.log.info(f"Exporting {type(self.module).__name__} for shape {shape}")
         probed = self._probe(call, sources)
         digests = sources.digests()
         # Before the build, so that an error of the model's own comes first.
@@ -55,6 +65,8 @@ class Builder:
 
         # What forward() itself changes, such as a count of its calls, does not identify a plan.
         runner.plan = replace(runner.plan, sources=sources.still(digests))
+        if runner.plan.precision != self._precision:
+            self.log.warning(f"{self._precision} missed the tolerance, so this engine runs in {runner.plan.precision}.")
         checked = "not verified" if runner.plan.error is None else f"error {runner.plan.error:.1e}"
         self.log.info(f"Plan ready after {time.monotonic() - started:.1f} s, {checked}")
         return runner
@@ -107,23 +119,46 @@ class Builder:
     def _try(
         self, call: Call, probed: Probe, attempt: Attempt, reference: verify.Reference | None, set_up: bool
     ) -> Runner:
-        plan, data = self._plan(call, probed, attempt)
+        opset = self.options.export_args.get("opset_version", self.backend.opset(self._precision))
+        graph = capture(self.module, call, probed, Target(opset, self.backend.half_dtypes), *attempt)
+        precision, remaining = Precision(self._precision), None
+        while True:
+            try:
+                return self._runner(call, probed, graph, precision, reference, set_up)
+            except ToleranceError as miss:
+                if precision.name == "fp32":
+                    raise
+                remaining = remaining or repairs(graph.model.graph, precision.name, miss.error, self.module, call)
+                if (repair := next(remaining, None)) is None:
+                    raise
+                self.log.info(f"The engine errs by {miss.error:.1e}. Trying {repair}.")
+                precision = repair
+
+    def _runner(
+        self,
+        call: Call,
+        probed: Probe,
+        graph: Graph,
+        precision: Precision,
+        reference: verify.Reference | None,
+        set_up: bool,
+    ) -> Runner:
+        backend, conditions = self.backend, graph.conditions
+        model = lowered(graph.model, precision)
+        self.log.info(f"Building the {precision.name} plan with {backend.name}")
+        try:
+            data = backend.build(model, precision.name, conditions.profiles, self.options.build_args, self.log)
+        except OSError as error:
+            raise BuildError(f"A temporary file cannot be written: {error}. Set TMPDIR to a disk with room.") from error
+        del model
+        layers = tuple(sorted(precision.kept | precision.widened))
+        plan = Plan(
+            backend.name, precision.name, {}, graph.inputs, graph.outputs, probed.returns, conditions, {}, layers
+        )
         runner = Runner(call.family, plan, call.names, data=data)
         if reference or set_up:
             self.log.info("Setting the engine up" + (" and comparing it with PyTorch" if reference else ""))
-            runner.engine = self.backend.load(data, None, self.options.use_cuda_graph)
+            runner.engine = backend.load(data, None, self.options.use_cuda_graph)
         if reference:
             self.check(runner, call, reference)
         return runner
-
-    def _plan(self, call: Call, probed: Probe, attempt: Attempt) -> tuple[Plan, bytes]:
-        backend, precision = self.backend, self._precision
-        target = Target(precision, self.options.export_args.get("opset_version", backend.opset), backend.half_dtypes)
-        graph = capture(self.module, call, probed, target, *attempt)
-        self.log.info(f"Building the {precision} plan with {backend.name}")
-        try:
-            data = backend.build(graph.model, precision, graph.conditions.profiles, self.options.build_args, self.log)
-        except OSError as error:
-            raise BuildError(f"A temporary file cannot be written: {error}. Set TMPDIR to a disk with room.") from error
-        plan = Plan(backend.name, precision, {}, graph.inputs, graph.outputs, probed.returns, graph.conditions, {})
-        return plan, data

@@ -1,7 +1,7 @@
 """The slow path: a runner from the cache, or else from the builder and into the cache."""
 
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from .backends import Backend, choose_backend
 from .builder import Builder
 from .cache.key import family_prefix, library_versions, plan_key
 from .cache.sources import Sources
-from .cache.store import Store
+from .cache.store import Entry, Store
 from .eager import bypass_hooks
 from .errors import BuildError, ReferenceMemoryError, RunError, VerifyError
 from .guards import Snapshot
@@ -36,6 +36,7 @@ class Compiler:
     store: Store
     log: Log
     tally: Status
+    _refuted: set[Entry] = field(default_factory=set)
 
     def backend(self, family: Family) -> Backend:
         return choose_backend(self.options.backend, family.device)
@@ -80,6 +81,7 @@ class Compiler:
                 self._builder(self.backend(call.family)).check(runner, call)
         except VerifyError as error:
             if runner.entry and not isinstance(error, ReferenceMemoryError):
+                self._refuted.add(runner.entry)  # in a read-only folder, the file stays
                 runner.entry.remove()
             raise
         if runner.entry:
@@ -92,6 +94,8 @@ class Compiler:
     def _from_cache(self, call: Call, snapshot: Snapshot, prefix: str, set_up: bool) -> Runner | None:
         sources = Sources(snapshot.contents)
         for entry, plan in self.store.find(prefix, self.options.timestamp):
+            if plan.provisional and entry in self._refuted:
+                continue
             if not plan.conditions.admit(call) or sources.still(plan.sources) != plan.sources:
                 continue
             runner = Runner(call.family, plan, call.names, entry=entry, data=entry.read())

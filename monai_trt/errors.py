@@ -40,6 +40,12 @@ class ArgumentError(ExportError):
     """An argument has no flat form."""
 
 
+class ToleranceError(VerifyError):
+    """An output has the right shape and dtype, but values that are too far off."""
+
+    error = float("nan")
+
+
 class ReferenceMemoryError(VerifyError):
     """PyTorch ran out of memory, which says nothing about the engine: the next call tries again."""
 

@@ -32,6 +32,7 @@ class Plan:
     returns: tree.Tree
     conditions: Conditions
     sources: dict[str, str]  # digests of the user's code, and of the variables that it read
+    fp32_layers: tuple[str, ...] = ()  # that a repair took out of the reduced precision
     error: float | None = None  # the largest that verification saw
     provisional: bool = False  # it has yet to be verified on a varied input
 
@@ -48,6 +49,7 @@ class Plan:
             "inputs": {name: getattr(torch, dtype) for name, dtype in data["inputs"].items()},
             "outputs": tuple(Output(**item | {"dtype": getattr(torch, item["dtype"])}) for item in data["outputs"]),
             "returns": tree.from_json(data["returns"]),
+            "fp32_layers": tuple(data["fp32_layers"]),
             "conditions": Conditions(**data["conditions"]),
         }
         return cls(**data | decoded)

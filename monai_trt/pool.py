@@ -45,7 +45,9 @@ class Pool:
         same_modules = old is not None and old.contents.modules == self._snapshot.contents.modules
         # New weights may pass verification, but they do not make the same code exportable.
         self._failures = {
-            key: failure for key, failure in self._failures.items() if same_modules and failure[0] is not VerifyError
+            key: failure
+            for key, failure in self._failures.items()
+            if same_modules and not issubclass(failure[0], VerifyError)
         }
 
     def runner(self, call: Call, set_up: bool = True) -> Runner:
@@ -58,13 +60,22 @@ class Pool:
         if set_up and runner.engine is None:
             self.set_up(runner)
         if set_up and runner.plan.provisional:
-            with self._tried_once(call), self._dropped_on_failure(runner):
+            try:
                 self._compiler.confirm(runner, call)
+            except ReferenceMemoryError:
+                raise
+            except VerifyError:  # a build on this input may repair the precision
+                self.runners.remove(runner)
+                runner.engine = None
+                runner = self._add(call, set_up)
         return runner
 
     def set_up(self, runner: Runner) -> None:
-        with self._dropped_on_failure(runner):
+        try:
             self._compiler.set_up(runner)
+        except TrtCompileError:
+            self.runners.remove(runner)
+            raise
 
     def release(self) -> None:
         self._snapshot, self.runners, self._failures = None, [], {}
@@ -104,12 +115,4 @@ class Pool:
             elif isinstance(error, TrtCompileError):
                 error.args = (f"{error} {_WAY_OUT}",)
             self._failures[call.family, call.shapes] = type(error), str(error)
-            raise
-
-    @contextmanager
-    def _dropped_on_failure(self, runner: Runner) -> Iterator[None]:
-        try:
-            yield
-        except TrtCompileError:
-            self.runners.remove(runner)
             raise

@@ -12,7 +12,7 @@ from torch import nn
 
 from . import tree
 from .conditions import Conditions
-from .errors import ReferenceMemoryError, VerifyError
+from .errors import ReferenceMemoryError, ToleranceError, VerifyError
 from .export.adapters import adapt
 from .plan import Output, Plan
 from .ranges import named_shapes
@@ -117,10 +117,12 @@ def compare(plan: Plan, actual: list[torch.Tensor], reference: Reference) -> flo
         if not error <= reference.tolerance:
             size = f"error {error:.3g}" if math.isfinite(error) else f"error {error} (NaN or infinite values)"
             finer = "" if plan.precision == "fp32" else "a finer precision such as 'fp32', "
-            raise VerifyError(
+            miss = ToleranceError(
                 f"The {plan.precision} engine misses PyTorch on {name}: {size}, tolerance {reference.tolerance:.3g}. "
                 f"Try {finer}a larger tolerance if that error is acceptable, or hooking submodules instead."
             )
+            miss.error = error
+            raise miss
         largest = max(largest, error)
     return largest
 

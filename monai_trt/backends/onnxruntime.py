@@ -17,11 +17,13 @@ from . import onnx_file
 
 class OnnxRuntime:
     name = "onnxruntime"
-    opset = 23
     half_dtypes: tuple[torch.dtype, ...] = ()
 
     def precision(self, wanted: str) -> str:
         return "fp32"
+
+    def opset(self, precision: str) -> int:
+        return 23
 
     def environment(self) -> dict[str, str]:
         return {"onnxruntime": ort.__version__}

@@ -18,11 +18,12 @@ class Engine(Protocol):
 
 class Backend(Protocol):
     name: str
-    opset: int
     half_dtypes: tuple[torch.dtype, ...]
 
     def precision(self, wanted: str) -> str:
         """The precision that it runs when asked for `wanted`."""
+
+    def opset(self, precision: str) -> int: ...
 
     def environment(self) -> dict[str, str]:
         """The versions and hardware that a plan is tied to."""

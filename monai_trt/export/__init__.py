@@ -1,10 +1,12 @@
 """From a module and a call to an ONNX graph, with no forward pass on real data.
 
-`probe` learns what the call returns and whether an engine can stand in for it; `capture` exports it.
+`probe` learns what the call returns and whether an engine can stand in for it; `capture` exports it in fp32;
+`lowered` gives that graph in the engine's precision.
 """
 
 from .capture import Graph, Target, capture
 from .failure import TraceFailure
+from .precision import Precision, lowered, products
 from .probe import Probe, faked, probe
 
-__all__ = ["Graph", "Probe", "Target", "TraceFailure", "capture", "faked", "probe"]
+__all__ = ["Graph", "Precision", "Probe", "Target", "TraceFailure", "capture", "faked", "lowered", "probe", "products"]

@@ -1,4 +1,4 @@
-"""Exports a call in fp32, on fake tensors, and lowers the graph to the engine's precision."""
+"""Exports a call in fp32, on fake tensors."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -23,7 +23,6 @@ from .assumptions import read_conditions
 from .failure import export_error
 from .metatensor import with_metadata, without_metadata
 from .naming import name_graph
-from .precision import lower_precision
 from .probe import Probe
 from .quiet import quiet
 
@@ -32,7 +31,6 @@ from .quiet import quiet
 class Target:
     """What a backend wants of a graph."""
 
-    precision: str
     opset: int
     half_dtypes: Collection[torch.dtype]  # that it can take and return; other floats travel as fp32
 
@@ -82,7 +80,6 @@ def capture(
                     for axis, size in zip(conditions.shapes[name], value.shape or (), strict=True)
                 ]
             )
-        lower_precision(model, target.precision)
         name_graph(model.graph, names, [output.name for output in probe.outputs])
     inputs = {name: example.dtype for name, example in zip(names, examples, strict=True)}
     outputs = tuple(

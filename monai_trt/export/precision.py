@@ -5,6 +5,8 @@ while all their activations are. Everything else, and all that comes before the 
 so does a diffusion model's timestep sinusoid.
 """
 
+from dataclasses import dataclass
+
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
@@ -24,16 +26,37 @@ _FOLLOWERS = set(
 )
 
 
-def lower_precision(model: ir.Model, precision: str) -> None:
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    kept: frozenset[str] = frozenset()  # products that run in fp32, and give fp32
+    widened: frozenset[str] = frozenset()  # products that only sum in fp32
+
+    def __str__(self) -> str:
+        exceptions = len(self.kept | self.widened)
+        return f"{self.name}, with {exceptions} layers in fp32" if exceptions else self.name
+
+
+def products(graph: ir.Graph) -> list[ir.Node]:
+    return [node for node in graph if node.op_type in _PRODUCTS]
+
+
+def lowered(model: ir.Model, precision: Precision) -> ir.Model:
+    """A copy, which shares the weights that it leaves in fp32."""
+    model = model.clone()
     if any(value.dtype is None for node in model.graph for value in node.outputs if value.uses()):
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    _Lowering(model.graph, _LOW.get(precision, FLOAT)).run()
+    names = [value.name for value in model.graph.outputs]
+    _Lowering(model.graph, precision).run()
+    for value, name in zip(model.graph.outputs, names, strict=True):
+        value.name = name
     RemoveUnusedNodesPass()(model)
+    return model
 
 
 class _Lowering:
-    def __init__(self, graph: ir.Graph, low: ir.DataType) -> None:
-        self.graph, self.low = graph, low
+    def __init__(self, graph: ir.Graph, precision: Precision) -> None:
+        self.graph, self.precision, self.low = graph, precision, _LOW.get(precision.name, FLOAT)
         self.declared = {value: value.dtype for node in graph for value in node.outputs}
         self.casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
         # Values made from weights alone take the type of whatever they meet, if they are within its range.
@@ -41,6 +64,8 @@ class _Lowering:
 
     def run(self) -> None:
         wanted = [value.dtype for value in self.graph.outputs]
+        for value in self.graph.outputs:
+            value.name = f"{value.name}/uncast"  # its name may pass to a cast
         for node in list(self.graph):
             self._restore_for_subgraphs(node)
             if node.op_type == "Cast":
@@ -60,16 +85,26 @@ class _Lowering:
         in_range = all(self._in_range(value) for value in floats.values() if self._is_constant(value))
         follows = node.op_type in _FOLLOWERS and all(value.dtype == self.low for value in activations)
         unbuildable = node.op_type == "ConvTranspose" and self.low == ir.DataType.BFLOAT16
-        is_product = node.op_type in _PRODUCTS and not unbuildable
+        is_product = node.op_type in _PRODUCTS and not unbuildable and node.name not in self.precision.kept
         dtype = self.low if activations and in_range and (follows or is_product) else FLOAT
+        widened = dtype == self.low and node.name in self.precision.widened
         for index, value in floats.items():
-            node.replace_input_with(index, self._cast(value, dtype, node))
+            node.replace_input_with(index, self._cast(value, FLOAT if widened else dtype, node))
+        if widened:
+            return self._narrow_result(node)
         for output in node.outputs:
             if floats and output.dtype in _TORCH:
                 output.type = ir.TensorType(dtype)
             if not activations and node.op_type in _FOLLOWERS | {"ConstantOfShape"}:
                 fill = node.attributes.get_tensor("value") if not floats else None
                 self.adaptable[output] = in_range and (fill is None or self._fits(fill))
+
+    def _narrow_result(self, node: ir.Node) -> None:
+        result = node.outputs[0]
+        narrow = ir.Value(name=f"{result.name}/narrow", type=ir.TensorType(self.low), shape=result.shape)
+        ir.convenience.replace_all_uses_with(result, narrow, replace_graph_outputs=True)
+        self.graph.insert_after(node, ir.node("Cast", [result], {"to": int(self.low)}, outputs=[narrow]))
+        self.declared[narrow] = FLOAT
 
     def _lower_cast(self, node: ir.Node) -> None:
         """Drops the casts that widened the inputs for the export, and those that now change nothing."""

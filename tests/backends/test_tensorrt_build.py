@@ -37,7 +37,7 @@ def test_real_networks_build(name, precision):
 def test_the_plan_holds_the_weights_in_its_precision():
     model = torch.nn.Linear(1024, 1024)
     sizes = [
-        len(plan_of(model, {"input": rand(2, 1024)}, precision)) / 1024**2 for precision in ("fp16", "bf16", "fp32")
+        len(plan_of(model, {"input": rand(2, 1024)}, precision)) / 1024**2 for precision in ("fp16", "bf16", "tf32")
     ]
     assert sizes == pytest.approx([2, 2, 4], abs=0.3)
 

@@ -13,7 +13,6 @@ from .library import trt
 
 class TensorRT:
     name = "tensorrt"
-    opset = 23 if hasattr(trt, "IAttention") else 21
     half_dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
 
     def __init__(self, device: torch.device) -> None:
@@ -21,6 +20,10 @@ class TensorRT:
 
     def precision(self, wanted: str) -> str:
         return wanted
+
+    def opset(self, precision: str) -> int:
+        """Opset 23 has Attention, for which there is no fused kernel in full fp32."""
+        return 23 if hasattr(trt, "IAttention") and precision != "fp32" else 21
 
     def environment(self) -> dict[str, str]:
         return {trt.__name__: trt.__version__, "gpu": torch.cuda.get_device_name(self._device)}

@@ -5,6 +5,7 @@ import tempfile
 from typing import Any
 
 import onnx_ir as ir
+import torch
 from polygraphy.backend import trt as polygraphy
 from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
@@ -12,6 +13,7 @@ from polygraphy.logger import G_LOGGER
 from ...errors import BuildError, unknown
 from ...options import Profile
 from .. import onnx_file
+from .full_precision import split_products
 from .library import IS_RTX, LOG, trt
 from .limits import check_convolution_sizes
 from .progress import monitor
@@ -25,6 +27,8 @@ def build_plan(
 ) -> bytes:
     if not IS_RTX:
         check_convolution_sizes(model, profiles)
+    elif precision == "fp32" and (not torch.cuda.is_available() or torch.cuda.is_tf32_supported()):
+        split_products(model)
     LOG.take()
     try:
         with (
@@ -34,9 +38,12 @@ def build_plan(
         ):
             builder, network, parser = _parse(model, folder)
             settings = {"progress_monitor": progress, **_usable(build_args, builder, log)}
-            config = _config_class()(profiles=[_profile(item) for item in profiles or ({},)], **settings)(
-                builder, network
-            )
+            if IS_RTX and torch.cuda.is_available() and "compute_capabilities" not in settings:
+                settings.setdefault(
+                    "use_gpu", True
+                )  # a portable plan lacks some kernels on GPUs that RTX does not list
+            create_config = _config_class()(profiles=[_profile(item) for item in profiles or ({},)], **settings)
+            config = create_config(builder, network)
             (config.clear_flag if precision == "fp32" else config.set_flag)(trt.BuilderFlag.TF32)
             return bytes(polygraphy.engine_bytes_from_network((builder, network, parser), config))
     except PolygraphyException as error:

@@ -1,0 +1,77 @@
+import math
+
+import onnx_ir as ir
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+from monai_trt import release
+from monai_trt.export import Precision, lowered
+from monai_trt.repair import repairs
+from monai_trt.verify import relative_error
+from tests.graphs import export
+from tests.helpers import DEVICE, check, needs_gpu, rand, record
+
+
+def overflowing():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)).to(DEVICE)
+    with torch.no_grad():
+        model[0].weight *= 1e3
+        model[1].weight *= 1e4
+        model[2].weight *= 1e-3
+        model[3].weight *= 1e-3
+    return model
+
+
+def deep():
+    layers = [layer for _ in range(3) for layer in (nn.Conv3d(256, 256, 3, padding=1), nn.GroupNorm(8, 256), nn.SiLU())]
+    return nn.Sequential(*layers, nn.Conv3d(256, 8, 1)).to(DEVICE)
+
+
+def types_of_products(model):
+    return [node.inputs[0].dtype.name for node in model.graph if node.op_type in ("Gemm", "Conv")]
+
+
+def test_the_layers_that_overflow_are_found():
+    model, x = overflowing(), rand(2, 8)
+    graph, call = export(model, {"input": x}, "fp32")
+    first, *later = repairs(graph.model.graph, "fp16", math.inf, model, call)
+    assert types_of_products(lowered(graph.model, first)) == ["FLOAT16", "FLOAT", "FLOAT", "FLOAT16"]
+    assert later == [Precision("tf32"), Precision("fp32")]
+
+
+def test_rounding_is_repaired_from_the_cheapest_layers_up():
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.MaxPool2d(4), nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 1))
+    x = rand(1, 8, 32, 32)
+    graph, call = export(model, {"input": x}, "fp32")
+    steps = list(repairs(graph.model.graph, "fp16", 0.03, model, call))
+    assert [step.name for step in steps] == ["fp16", "fp16", "tf32", "fp32"]
+    assert list(repairs(graph.model.graph, "fp16", 0.9, model, call)) == []
+
+    cheap = lowered(graph.model, steps[0])
+    assert types_of_products(cheap) == ["FLOAT16", "FLOAT", "FLOAT"]
+    assert {node.inputs[0].dtype.name for node in cheap.graph if node.op_type == "Relu"} == {"FLOAT16"}
+    session = onnxruntime.InferenceSession(ir.to_proto(cheap).SerializeToString(), providers=["CPUExecutionProvider"])
+    result = session.run(["output_0"], {"input": x.cpu().numpy()})[0]
+    assert relative_error(torch.from_numpy(result), model(x)) < 5e-3
+
+
+@needs_gpu
+@pytest.mark.parametrize("first", [torch.randn, torch.zeros], ids=["varied", "air"])
+def test_an_overflow_is_repaired_and_remembered(hook, first):
+    model = overflowing()
+    nn.init.zeros_(model[0].bias)
+    check(hook(model, precision="fp16"), first(2, 8, device=DEVICE), _tolerance=2e-2)
+    check(model, rand(2, 8), _tolerance=2e-2)
+    builds = record(model).builds
+    release(model)
+    check(model, rand(2, 8), _tolerance=2e-2)
+    assert (record(model).builds, record(model).precision) == (builds, "fp16")
+
+
+@needs_gpu
+@pytest.mark.parametrize(("tolerance", "precision"), [(1.5e-3, "fp16"), (5e-5, "fp32")])
+def test_a_fine_tolerance_is_met(hook, tolerance, precision):
+    check(model := hook(deep(), precision="fp16", tolerance=tolerance), rand(1, 256, 8, 8, 8))
+    assert record(model).error < tolerance and record(model).precision == precision
