@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     facts = {
         "plan": [f"{file} ({file.stat().st_size / 2**20:.1f} MiB)"],
         "backend": [record["backend"]],
-        "precision": [record["precision"]],
+        "precision": [_precision(record)],
         "inputs": tensors[: len(inputs)],
         "outputs": tensors[len(inputs) :],
         "ranges": list(_ranges(record["conditions"]["profiles"])) or ["none: the shapes are fixed"],
@@ -65,6 +65,11 @@ def _ranges(profiles: list[dict[str, list[list[int]]]]) -> Iterator[str]:
     for index, profile in enumerate(profiles, 1):
         for name, (low, best, high) in profile.items():
             yield (f"profile {index}, " if len(profiles) > 1 else "") + f"{name}: min {low}, opt {best}, max {high}"
+
+
+def _precision(record: dict[str, Any]) -> str:
+    repaired = len(record["fp32_layers"])
+    return record["precision"] + (f", with {repaired} of its layers in fp32 to meet the tolerance" if repaired else "")
 
 
 def _error(record: dict[str, Any]) -> str:

@@ -1,0 +1,32 @@
+import sys
+from importlib.metadata import version
+from types import SimpleNamespace
+
+import torch
+
+from monai_trt.cli import doctor
+
+
+def test_having_no_gpu_is_no_failure(bundle, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    result = bundle.cli("doctor")
+    facts = dict(line.split(None, 1) for line in result.out.splitlines())
+    assert result.code == 0
+    assert facts["monai"] == version("monai")
+    assert facts["GPU"].startswith("none") and facts["backend"].startswith("onnxruntime")
+
+
+def test_a_gpu_without_tensorrt_gets_the_install_command(bundle, monkeypatch):
+    gpu = SimpleNamespace(name="A card", total_memory=2**35, major=9, minor=0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setitem(sys.modules, "monai_trt.backends.tensorrt", None)
+    result = bundle.cli("doctor")
+    assert result.code == 0
+    assert "A card, 32 GiB, compute capability 9.0" in result.out
+    assert "stay in PyTorch" in result.out and "pip install tensorrt" in result.out
+
+
+def test_a_missing_dependency_fails_with_the_install_command(bundle, monkeypatch):
+    monkeypatch.setattr(doctor, "find_spec", lambda module: module != "ignite")
+    assert "`pip install pytorch-ignite`" in bundle.cli("doctor").error
