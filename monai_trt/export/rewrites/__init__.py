@@ -1,0 +1,38 @@
+"""Exact rewrites of the fp32 graph, into forms that TensorRT runs faster. Each returns how many places it changed."""
+
+from collections.abc import Callable, Collection
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from . import (
+    constants,
+    linear_into_convolution,
+    linear_upsampling,
+    nearest_into_convolution,
+    nearest_upsampling,
+    transposed_convolution,
+    transposed_convolution_3,
+)
+
+__all__ = ["REWRITES", "apply_rewrites"]
+
+# Folding comes first, since the others need constant weights. The last two take the Resize nodes that are left.
+REWRITES: dict[str, Callable[[ir.Model], int]] = {
+    "constants": constants.rewrite,
+    "transposed_convolution": transposed_convolution.rewrite,
+    "transposed_convolution_3": transposed_convolution_3.rewrite,
+    "nearest_into_convolution": nearest_into_convolution.rewrite,
+    "linear_into_convolution": linear_into_convolution.rewrite,
+    "linear_upsampling": linear_upsampling.rewrite,
+    "nearest_upsampling": nearest_upsampling.rewrite,
+}
+
+
+def apply_rewrites(model: ir.Model, names: Collection[str]) -> dict[str, int]:
+    """Runs the named rewrites in the order of REWRITES, and returns how many places each changed."""
+    changes = {}
+    for name in sorted(set(names), key=list(REWRITES).index):
+        changes[name] = REWRITES[name](model)
+        RemoveUnusedNodesPass()(model)
+    return changes

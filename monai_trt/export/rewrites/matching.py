@@ -1,0 +1,101 @@
+"""Recognises the nodes that the rewrites start from, by every attribute that decides what they compute."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+# The coordinate transformations of align_corners=False, and those that repeat each element, with their roundings.
+_CENTRED = ("half_pixel", "pytorch_half_pixel")
+_REPEATING = {
+    *product(["asymmetric"], ["floor", "round_prefer_floor"]),
+    *product(_CENTRED, ["round_prefer_floor", "round_prefer_ceil"]),
+}
+
+
+@dataclass(frozen=True)
+class Convolution:
+    source: ir.Value
+    weight: np.ndarray  # output channels first, even for a transposed one
+    bias: np.ndarray | None
+
+
+def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
+    return None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
+
+
+def shape_of(value: ir.Value) -> list[Any]:
+    return list(value.shape or ())
+
+
+def convolution(
+    node: ir.Node, op_type: str, *, kernel: int, stride: int, padding: int, output_padding: int = 0
+) -> Convolution | None:
+    """The node, if it is a dense convolution with constant weights and these settings on every axis."""
+    if (node.domain, node.op_type) != ("", op_type):
+        return None
+    source, weight, bias = (*node.inputs, None)[:3]
+    weights, biases = constant(weight), constant(bias)
+    if source is None or not _is_image(source) or weights is None or (bias is not None and biases is None):
+        return None
+    attributes = node.attributes
+    settings = [
+        ("strides", stride, 1),
+        ("pads", padding, 0),
+        ("output_padding", output_padding, 0),
+        ("dilations", 1, 1),
+    ]
+    if (
+        set(weights.shape[2:]) != {kernel}
+        or any(set(attributes.get_ints(name, [default])) != {wanted} for name, wanted, default in settings)
+        or attributes.get_int("group", 1) != 1
+        or attributes.get_string("auto_pad", "NOTSET") != "NOTSET"
+        or "output_shape" in attributes
+    ):
+        return None
+    array = weights.numpy().swapaxes(0, 1) if op_type == "ConvTranspose" else weights.numpy()
+    return Convolution(source, array, None if biases is None else biases.numpy())
+
+
+def doubled(node: ir.Node | None, mode: str) -> ir.Value | None:
+    """The node's input, if it is a Resize in this mode that doubles every spatial size and nothing else."""
+    if node is None or (node.domain, node.op_type) != ("", "Resize"):
+        return None
+    source, _, scales = (*node.inputs, None, None)[:3]
+    if source is None or not _is_image(source):
+        return None
+    batch, channels, *sizes = shape_of(source)
+    if scales is None:
+        named = batch != ir.SymbolicDim(None)  # two unnamed sizes compare equal, and may differ
+        exact = named and shape_of(node.outputs[0]) == [batch, channels, *(2 * size for size in sizes)]
+    else:  # the shapes would not tell: a scale of 2.1 doubles a small size too, but samples elsewhere
+        exact = (factors := constant(scales)) is not None and factors.numpy().tolist() == [1, 1, *[2] * len(sizes)]
+    attributes = node.attributes
+    transformation = attributes.get_string("coordinate_transformation_mode", "half_pixel")
+    rounding = attributes.get_string("nearest_mode", "round_prefer_floor")
+    matches = (
+        exact
+        and "axes" not in attributes
+        and attributes.get_string("mode", "nearest") == mode
+        and (transformation in _CENTRED if mode == "linear" else (transformation, rounding) in _REPEATING)
+        and attributes.get_string("keep_aspect_ratio_policy", "stretch") == "stretch"
+        and not attributes.get_int("antialias", 0)
+        and not attributes.get_int("exclude_outside", 0)
+    )
+    return source if matches else None
+
+
+def upsampled_convolution(node: ir.Node, mode: str) -> Convolution | None:
+    """The node, if it is a size-keeping convolution with kernel 3 after a doubling. Its source is the doubling's."""
+    if not node.inputs or node.inputs[0] is None or (source := doubled(node.inputs[0].producer(), mode)) is None:
+        return None
+    found = convolution(node, "Conv", kernel=3, stride=1, padding=1)
+    return None if found is None else replace(found, source=source)
+
+
+def _is_image(value: ir.Value) -> bool:
+    """Only the batch may be dynamic. Splitting three spatial axes in two takes all of TensorRT's 8 dimensions."""
+    shape = shape_of(value)
+    return value.dtype == ir.DataType.FLOAT and 3 <= len(shape) <= 5 and all(isinstance(n, int) for n in shape[1:])

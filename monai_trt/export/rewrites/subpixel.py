@@ -1,0 +1,38 @@
+"""A convolution at the low resolution that computes the 2, 4 or 8 outputs of each voxel as channels, and a shuffle."""
+
+import numpy as np
+import onnx_ir as ir
+
+from .editing import Editor
+from .matching import Convolution, shape_of
+
+
+def subpixel_convolution(edit: Editor, original: Convolution, taps: np.ndarray, padding: tuple[int, int]) -> ir.Value:
+    """Along each axis, `taps[phase, new, old]` is the share of the original's tap `old` in the tap `new`.
+
+    Phase 0 gives the even outputs and phase 1 the odd ones. `padding` is the zeros before and after each axis.
+    """
+    batch, _, *sizes = shape_of(original.source)
+    rank, channels, kernel = len(sizes), len(original.weight), taps.shape[1]
+    sizes = [size + sum(padding) - kernel + 1 for size in sizes]
+    bias = [] if original.bias is None else [np.tile(original.bias, 2**rank)]
+    phases = edit.node(
+        "Conv",
+        [original.source, _phase_weights(original.weight, taps), *bias],
+        [batch, 2**rank * channels, *sizes],
+        kernel_shape=[kernel] * rank,
+        pads=[padding[0]] * rank + [padding[1]] * rank,
+    )
+    # The phases come before the channels, so that a channels-last layout moves whole voxels.
+    split = edit.reshape(phases, [*[2] * rank, channels, *sizes])
+    order = [0, rank + 1, *(axis for index in range(rank) for axis in (rank + 2 + index, 1 + index))]
+    interleaved = edit.node("Transpose", [split], [shape_of(split)[axis] for axis in order], perm=order)
+    return edit.reshape(interleaved, [channels, *(2 * size for size in sizes)])
+
+
+def _phase_weights(weight: np.ndarray, taps: np.ndarray) -> np.ndarray:
+    for _ in range(weight.ndim - 2):
+        # Each turn mixes the last axis and moves it ahead of the other spatial ones; its phase joins the channels.
+        weight = np.einsum("pnk,oi...k->poin...", taps.astype(weight.dtype), weight, optimize=True)
+        weight = weight.reshape(-1, *weight.shape[2:])
+    return np.ascontiguousarray(weight)
