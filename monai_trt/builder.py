@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from . import ranges, verify
+from . import hoist, ranges, verify
 from .backends import Backend
 from .cache.sources import Sources
 from .eager import rehearse
@@ -26,7 +26,7 @@ from .options import Options, Profile
 from .plan import Plan
 from .repair import repairs
 from .runner import Runner
-from .signature import Call, is_within
+from .signature import Call
 from .twin import scratch_twin
 
 Attempt = tuple[tuple[Profile, ...], frozenset[int]]  # shape profiles, and the floats to freeze
@@ -111,7 +111,7 @@ class Builder:
         """From the engine that would serve most calls to the one that is surest to work."""
         floats = frozenset(index for index, kind in enumerate(call.family.leaves) if kind is None)
         names = call.names if self.options.input_names is None else self.options.input_names
-        unlisted = {index for index in floats if not any(is_within(call.names[index], name) for name in names)}
+        unlisted = floats.difference(call.positions(names))
         for profiles in [*ranges.candidates(call, self.options), ()]:
             for frozen in dict.fromkeys([probed.steering | unlisted, floats]):
                 yield profiles, frozen
@@ -120,7 +120,8 @@ class Builder:
         self, call: Call, probed: Probe, attempt: Attempt, reference: verify.Reference | None, set_up: bool
     ) -> Runner:
         opset = self.options.export_args.get("opset_version", self.backend.opset(self._precision))
-        graph = capture(self.module, call, probed, Target(opset, self.backend.half_dtypes), *attempt)
+        target = Target(opset, self.backend.half_dtypes, self.backend.rewrites)
+        graph = capture(self.module, call, probed, target, *attempt)
         precision, remaining = Precision(self._precision), None
         while True:
             try:
@@ -143,22 +144,36 @@ class Builder:
         reference: verify.Reference | None,
         set_up: bool,
     ) -> Runner:
-        backend, conditions = self.backend, graph.conditions
-        model = lowered(graph.model, precision)
-        self.log.info(f"Building the {precision.name} plan with {backend.name}")
-        try:
-            data = backend.build(model, precision.name, conditions.profiles, self.options.build_args, self.log)
-        except OSError as error:
-            raise BuildError(f"A temporary file cannot be written: {error}. Set TMPDIR to a disk with room.") from error
-        del model
-        layers = tuple(sorted(precision.kept | precision.widened))
+        hoisted = [
+            call.names[index] for index in call.positions(self.options.hoist) if call.names[index] in graph.inputs
+        ]
+        parts = self._parts(graph, precision, hoisted)
+        data = hoist.pack(parts) if len(parts) > 1 else parts[0]
         plan = Plan(
-            backend.name, precision.name, {}, graph.inputs, graph.outputs, probed.returns, conditions, {}, layers
+            self.backend.name,
+            precision.name,
+            graph.inputs,
+            graph.outputs,
+            probed.returns,
+            graph.conditions,
+            fp32_layers=tuple(sorted(precision.kept | precision.widened)),
+            hoisted=tuple(hoisted) if len(parts) > 1 else (),
         )
         runner = Runner(call.family, plan, call.names, data=data)
         if reference or set_up:
             self.log.info("Setting the engine up" + (" and comparing it with PyTorch" if reference else ""))
-            runner.engine = backend.load(data, None, self.options.use_cuda_graph)
+            runner.engine = hoist.load_engine(self.backend, plan, data, None, self.options.use_cuda_graph, self.log)
         if reference:
             self.check(runner, call, reference)
         return runner
+
+    def _parts(self, graph: Graph, precision: Precision, hoisted: list[str]) -> list[bytes]:
+        stages = hoist.stages(lowered(graph.model, precision), hoisted, graph.conditions.profiles, self.log)
+        self.log.info(f"Building the {precision.name} plan with {self.backend.name}")
+        try:
+            return [
+                self.backend.build(model, precision.name, profiles, self.options.build_args, self.log)
+                for model, profiles in stages
+            ]
+        except OSError as error:
+            raise BuildError(f"A temporary file cannot be written: {error}. Set TMPDIR to a disk with room.") from error

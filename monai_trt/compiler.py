@@ -15,6 +15,7 @@ from .cache.store import Entry, Store
 from .eager import bypass_hooks
 from .errors import BuildError, ReferenceMemoryError, RunError, VerifyError
 from .guards import Snapshot
+from .hoist import load_engine
 from .log import Log
 from .options import Options
 from .runner import Runner
@@ -66,7 +67,9 @@ class Compiler:
         if not data:
             raise RunError("The plan file changed while it was being set up. Call the model again to rebuild it.")
         kernels = self.store.read_kernels(runner.entry) if runner.entry else None
-        runner.engine, runner.data = self.backend(runner.family).load(data, kernels, self.options.use_cuda_graph), None
+        backend = self.backend(runner.family)
+        runner.engine = load_engine(backend, runner.plan, data, kernels, self.options.use_cuda_graph, self.log)
+        runner.data = None
 
     def save_kernels(self, runner: Runner, folder: Path | None = None) -> None:
         if runner.entry and runner.engine and (kernels := runner.engine.new_kernels()):

@@ -9,7 +9,7 @@ class Log:
     def __init__(self, logger: Any, base_path: str) -> None:
         self._logger = logger or logging.getLogger("monai_trt")
         self._label = os.path.basename(base_path)
-        self._warned: set[object] = set()
+        self._said: set[object] = set()
 
     def info(self, message: str) -> None:
         self._logger.info(f"{self._label}: {message}")
@@ -17,8 +17,13 @@ class Log:
     def warning(self, message: str) -> None:
         self._logger.warning(f"{self._label}: {message}")
 
+    def note_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.info(message)
+
     def warn_once(self, message: str, topic: object = None) -> None:
         """`topic` groups messages that differ only in their details."""
-        if (topic or message) not in self._warned:
-            self._warned.add(topic or message)
+        if (topic or message) not in self._said:
+            self._said.add(topic or message)
             self.warning(message)

@@ -47,8 +47,6 @@ class Options:
             notes.append("method='torch_trt' is served through ONNX.")
         elif ignored := sorted(self.export_args.keys() - {"opset_version"}):
             notes.append(f"export_args {', '.join(ignored)} ignored: there is one exporter.")
-        if self.hoist:
-            notes.append("hoist has no effect in this version: every call computes everything.")
         return notes
 
 

@@ -1,6 +1,6 @@
 """The record that goes with a plan's bytes: what it takes, what it returns and how it was checked."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -26,13 +26,14 @@ class Output:
 class Plan:
     backend: str
     precision: str
-    environment: dict[str, str]  # library versions and the GPU's model
     inputs: dict[str, torch.dtype]  # as the engine takes them
     outputs: tuple[Output, ...]
     returns: tree.Tree
     conditions: Conditions
-    sources: dict[str, str]  # digests of the user's code, and of the variables that it read
+    environment: dict[str, str] = field(default_factory=dict)  # library versions and the GPU's model
+    sources: dict[str, str] = field(default_factory=dict)  # digests of the user's code and the variables that it read
     fp32_layers: tuple[str, ...] = ()  # that a repair took out of the reduced precision
+    hoisted: tuple[str, ...] = ()  # the inputs of its first stage, if it has two
     error: float | None = None  # the largest that verification saw
     provisional: bool = False  # it has yet to be verified on a varied input
 
@@ -50,6 +51,7 @@ class Plan:
             "outputs": tuple(Output(**item | {"dtype": getattr(torch, item["dtype"])}) for item in data["outputs"]),
             "returns": tree.from_json(data["returns"]),
             "fp32_layers": tuple(data["fp32_layers"]),
+            "hoisted": tuple(data["hoisted"]),
             "conditions": Conditions(**data["conditions"]),
         }
         return cls(**data | decoded)

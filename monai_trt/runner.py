@@ -10,6 +10,7 @@ from . import tree
 from .backends import Engine
 from .cache.store import Entry
 from .errors import RunError
+from .hoist import StagedEngine
 from .options import Shape
 from .plan import Plan
 from .ranges import named_shapes
@@ -49,6 +50,8 @@ class Runner:
             for name, leaf in zip(self.names, call.leaves, strict=True)
             if name in dtypes
         }
+        if isinstance(self.engine, StagedEngine):
+            self.engine.notice([call.given[self.names.index(name)] for name in self.plan.hoisted])
         results = self.engine(inputs, profile)
         return [
             results[output.name].to("cpu" if output.on_host else device, output.dtype) for output in self.plan.outputs

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -70,6 +70,15 @@ class Call:
         """The leaf that is most likely the image: the first tensor of the highest rank."""
         ranks = [len(shape) for shape in self.shapes]
         return ranks.index(max(ranks)) if any(ranks) else None
+
+    def positions(self, names: Collection[str]) -> list[int]:
+        """The leaves that are named, or that lie in a named argument."""
+        within = {
+            position
+            for path, position in tree.paths(self.family.arguments)
+            if not set(names).isdisjoint(_prefixes(path))
+        }
+        return sorted(within.union(self.aliases[name] for name in names if name in self.aliases))
 
     def arguments(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional and keyword arguments, in fresh containers around other leaves."""
@@ -148,6 +157,10 @@ def read_call(
     return Call(signature, family, flatten.leaves, leaves, _shapes(leaves))
 
 
+def _prefixes(path: tuple[str, ...]) -> list[str]:
+    return ["_".join(path[:length]) for length in range(1, len(path) + 1)]
+
+
 def _plain(leaf: Any) -> Any:
     return leaf.as_tensor() if isinstance(leaf, MetaTensor) else leaf
 
@@ -173,10 +186,5 @@ def check_input_names(signatures: list[inspect.Signature], names: Iterable[str])
     if any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters):
         return
     for name in names:
-        if not any(is_within(name, parameter.name) for parameter in parameters):
+        if not any(name == parameter.name or name.startswith(f"{parameter.name}_") for parameter in parameters):
             raise unknown("input name", name, [parameter.name for parameter in parameters])
-
-
-def is_within(name: str, argument: str) -> bool:
-    """Whether an input is this argument or one of its items."""
-    return name == argument or name.startswith(f"{argument}_")

@@ -18,6 +18,7 @@ from . import onnx_file
 class OnnxRuntime:
     name = "onnxruntime"
     half_dtypes: tuple[torch.dtype, ...] = ()
+    rewrites: tuple[str, ...] = ("constants",)
 
     def precision(self, wanted: str) -> str:
         return "fp32"

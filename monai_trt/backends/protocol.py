@@ -19,6 +19,7 @@ class Engine(Protocol):
 class Backend(Protocol):
     name: str
     half_dtypes: tuple[torch.dtype, ...]
+    rewrites: tuple[str, ...]  # those that make it faster
 
     def precision(self, wanted: str) -> str:
         """The precision that it runs when asked for `wanted`."""

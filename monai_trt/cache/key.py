@@ -16,7 +16,16 @@ from ..version import VERSION
 KEY_PATTERN = "[0-9a-f]{32}"
 
 # The options that change a plan, or what it was held to.
-_OPTIONS = ("precision", "input_names", "build_args", "input_profiles", "dynamic_batchsize", "verify", "tolerance")
+_OPTIONS = (
+    "precision",
+    "hoist",
+    "input_names",
+    "build_args",
+    "input_profiles",
+    "dynamic_batchsize",
+    "verify",
+    "tolerance",
+)
 
 
 def library_versions() -> dict[str, str]:

@@ -8,5 +8,18 @@ from .capture import Graph, Target, capture
 from .failure import TraceFailure
 from .precision import Precision, lowered, products
 from .probe import Probe, faked, probe
+from .stages import split_stages
 
-__all__ = ["Graph", "Precision", "Probe", "Target", "TraceFailure", "capture", "faked", "lowered", "probe", "products"]
+__all__ = [
+    "Graph",
+    "Precision",
+    "Probe",
+    "Target",
+    "TraceFailure",
+    "capture",
+    "faked",
+    "lowered",
+    "probe",
+    "products",
+    "split_stages",
+]

@@ -25,6 +25,7 @@ from .metatensor import with_metadata, without_metadata
 from .naming import name_graph
 from .probe import Probe
 from .quiet import quiet
+from .rewrites import apply_rewrites
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Target:
 
     opset: int
     half_dtypes: Collection[torch.dtype]  # that it can take and return; other floats travel as fp32
+    rewrites: Collection[str] = ()
 
     def wire(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if dtype.is_floating_point and dtype not in self.half_dtypes else dtype
@@ -80,6 +82,7 @@ def capture(
                     for axis, size in zip(conditions.shapes[name], value.shape or (), strict=True)
                 ]
             )
+        apply_rewrites(model, target.rewrites)
         name_graph(model.graph, names, [output.name for output in probe.outputs])
     inputs = {name: example.dtype for name, example in zip(names, examples, strict=True)}
     outputs = tuple(

@@ -56,7 +56,7 @@ def generate(settings: Settings) -> None:
 
 def _hook(networks: Networks, folder: Path) -> None:
     make_folder(folder)
-    trt_compile(networks.controlnet, str(folder / "controlnet"))
+    trt_compile(networks.controlnet, str(folder / "controlnet"), {"hoist": ["controlnet_cond"]})
     trt_compile(networks.diffusion_unet, str(folder / "diffusion_unet"))
     # Decoding never calls the autoencoder's own forward().
     trt_compile(networks.autoencoder, str(folder / "autoencoder"), submodule="decoder")

@@ -14,6 +14,7 @@ from .library import trt
 class TensorRT:
     name = "tensorrt"
     half_dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
+    rewrites: tuple[str, ...] = ("constants", "transposed_convolution", "nearest_into_convolution", "linear_upsampling")
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

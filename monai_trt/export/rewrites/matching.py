@@ -16,7 +16,7 @@ _REPEATING = {
 
 
 @dataclass(frozen=True)
-class Convolution:
+class ConvolutionNode:
     source: ir.Value
     weight: np.ndarray  # output channels first, even for a transposed one
     bias: np.ndarray | None
@@ -32,7 +32,7 @@ def shape_of(value: ir.Value) -> list[Any]:
 
 def convolution(
     node: ir.Node, op_type: str, *, kernel: int, stride: int, padding: int, output_padding: int = 0
-) -> Convolution | None:
+) -> ConvolutionNode | None:
     """The node, if it is a dense convolution with constant weights and these settings on every axis."""
     if (node.domain, node.op_type) != ("", op_type):
         return None
@@ -56,7 +56,7 @@ def convolution(
     ):
         return None
     array = weights.numpy().swapaxes(0, 1) if op_type == "ConvTranspose" else weights.numpy()
-    return Convolution(source, array, None if biases is None else biases.numpy())
+    return ConvolutionNode(source, array, None if biases is None else biases.numpy())
 
 
 def doubled(node: ir.Node | None, mode: str) -> ir.Value | None:
@@ -87,7 +87,7 @@ def doubled(node: ir.Node | None, mode: str) -> ir.Value | None:
     return source if matches else None
 
 
-def upsampled_convolution(node: ir.Node, mode: str) -> Convolution | None:
+def upsampled_convolution(node: ir.Node, mode: str) -> ConvolutionNode | None:
     """The node, if it is a size-keeping convolution with kernel 3 after a doubling. Its source is the doubling's."""
     if not node.inputs or node.inputs[0] is None or (source := doubled(node.inputs[0].producer(), mode)) is None:
         return None

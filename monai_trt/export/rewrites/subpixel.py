@@ -4,10 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from .editing import Editor
-from .matching import Convolution, shape_of
+from .matching import ConvolutionNode, shape_of
 
 
-def subpixel_convolution(edit: Editor, original: Convolution, taps: np.ndarray, padding: tuple[int, int]) -> ir.Value:
+def subpixel_convolution(
+    edit: Editor, original: ConvolutionNode, taps: np.ndarray, padding: tuple[int, int]
+) -> ir.Value:
     """Along each axis, `taps[phase, new, old]` is the share of the original's tap `old` in the tap `new`.
 
     Phase 0 gives the even outputs and phase 1 the odd ones. `padding` is the zeros before and after each axis.

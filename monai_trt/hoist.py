@@ -1,0 +1,103 @@
+"""`hoist`: a plan in two stages, of which the first runs once for each value of its inputs."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from .backends import Backend, Engine
+from .backends.sizes import shape_at
+from .export import split_stages
+from .log import Log
+from .options import Profile
+from .plan import Plan
+
+_LENGTH_BYTES = 8
+
+
+def pack(parts: Sequence[bytes]) -> bytes:
+    return b"".join(piece for part in parts for piece in (len(part).to_bytes(_LENGTH_BYTES, "little"), part))
+
+
+def unpack(data: bytes) -> tuple[bytes, bytes]:
+    end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
+    return data[_LENGTH_BYTES:end], data[end + _LENGTH_BYTES :]
+
+
+def stages(
+    model: ir.Model, hoisted: list[str], profiles: tuple[Profile, ...], log: Log
+) -> list[tuple[ir.Model, tuple[Profile, ...]]]:
+    """The graphs to build, with their profiles: two, or the model alone if nothing is hoisted."""
+    try:
+        if hoisted and (split := split_stages(model, hoisted)):
+            return [(stage, _stage_profiles(stage, model, profiles)) for stage in split]
+        problem = "no work depends on them alone"
+    except ValueError as error:
+        problem = str(error)
+    if hoisted:
+        log.info(f"{', '.join(hoisted)} not hoisted: {problem}.")
+    return [(model, profiles)]
+
+
+def _stage_profiles(stage: ir.Model, whole: ir.Model, profiles: tuple[Profile, ...]) -> tuple[Profile, ...]:
+    """The range of each of a stage's inputs. Raises ValueError if one cannot be worked out."""
+    return tuple(
+        {
+            str(value.name): tuple(shape_at(value, whole.graph, profile, corner) for corner in range(3))
+            for value in stage.graph.inputs
+        }
+        for profile in profiles
+    )
+
+
+class StagedEngine:
+    def __init__(self, first: Engine, second: Engine, kernels: tuple[bytes, bytes], log: Log) -> None:
+        self._stages, self._kernels, self._log = (first, second), kernels, log
+        self._seen: list[Any] = []
+        self._results: dict[str, torch.Tensor] | None = None
+
+    def notice(self, leaves: list[Any]) -> None:
+        """Takes the hoisted inputs as the caller passed them, and drops the first stage's results if they changed."""
+        if any(isinstance(leaf, torch.Tensor) and leaf.is_inference() for leaf in leaves):
+            self._log.note_once("A hoisted tensor was made under inference_mode, so it is recomputed on each call.")
+            self._seen, self._results = [], None
+            return
+        states = [
+            leaf.hex() if type(leaf) is float else (leaf._version, leaf.data_ptr(), leaf.stride()) for leaf in leaves
+        ]
+        same = len(self._seen) == len(leaves) and all(
+            state == old and (type(leaf) is float or reference() is leaf)
+            for leaf, state, (reference, old) in zip(leaves, states, self._seen, strict=True)
+        )
+        if not same:
+            self._results = None
+            self._seen = [
+                (type(leaf) is float or weakref.ref(leaf), state) for leaf, state in zip(leaves, states, strict=True)
+            ]
+
+    def __call__(self, inputs: dict[str, torch.Tensor], profile: int) -> dict[str, torch.Tensor]:
+        first, second = self._stages
+        on_gpu = next(iter(inputs.values())).is_cuda
+        if on_gpu and torch.cuda.is_current_stream_capturing():  # the caller's graph must hold all the work
+            return second(inputs | first(inputs, profile), profile)
+        if self._results is None:
+            self._results = first(inputs, profile)
+        for result in self._results.values() if on_gpu else ():
+            result.record_stream(torch.cuda.current_stream(result.device))
+        return second(inputs | self._results, profile)
+
+    def new_kernels(self) -> bytes | None:
+        first, second = (stage.new_kernels() for stage in self._stages)
+        if not first and not second:
+            return None
+        self._kernels = first or self._kernels[0], second or self._kernels[1]
+        return pack(self._kernels)
+
+
+def load_engine(backend: Backend, plan: Plan, data: bytes, kernels: bytes | None, cuda_graph: bool, log: Log) -> Engine:
+    if not plan.hoisted:
+        return backend.load(data, kernels, cuda_graph)
+    (first, second), cached = unpack(data), unpack(kernels or b"")
+    return StagedEngine(backend.load(first, cached[0], False), backend.load(second, cached[1], cuda_graph), cached, log)

@@ -1,0 +1,72 @@
+import logging
+
+import pytest
+import torch
+
+from monai_trt import release
+from tests.helpers import Net, check, rand, record
+from tests.networks import controlnet, controlnet_inputs
+
+
+def conditioned(self, x, x_condition, gain=1.0):
+    embedded = self.linear(x_condition[0] * gain).tanh()
+    return self.linear(x) + embedded, embedded
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """Counts the runs of a hooked model's first stage from now on."""
+
+    def count(model):
+        engine, calls = model._trt_compiler.engine, []
+        first, _ = engine._stages
+        run = type(first).__call__
+        monkeypatch.setattr(
+            type(first), "__call__", lambda self, *args: (calls.append(self is first), run(self, *args))[1]
+        )
+        return lambda: sum(calls)
+
+    return count
+
+
+def test_the_first_stage_runs_once_for_each_value(hook, runs):
+    model, condition = hook(Net(conditioned), hoist=["x_condition", "gain"]), rand()
+    check(model, rand(), [condition])
+    release(model)
+    check(model, rand(), [condition])
+    first_stage_runs = runs(model)
+    check(model, rand(), [condition])[1].zero_()
+    check(model, rand(), [condition])
+    assert (first_stage_runs(), record(model).loads) == (0, 1)
+
+    condition[0].add_(1)
+    check(model, rand(), [condition])
+    check(model, rand(), [condition], 2.0)
+    del condition
+    for _ in range(3):  # each is likely to land on the last one's address
+        check(model, rand(), [rand()], 2.0)
+    assert first_stage_runs() == 5
+
+
+def test_an_inference_tensor_is_recomputed(hook, caplog):
+    model = hook(Net(conditioned), hoist=["x_condition", "gain"])
+    with torch.inference_mode(), caplog.at_level(logging.INFO, "monai_trt"):
+        condition = rand()
+        for _ in range(3):
+            check(model, rand(), [condition.add_(1)])
+    assert caplog.text.count("recomputed on each call") == 1
+
+
+def test_nothing_to_hoist(hook, caplog):
+    with caplog.at_level(logging.INFO, "monai_trt"):
+        check(hook(Net(lambda self, x, y: self.linear(x + y)), hoist=["y"]), rand(), rand())
+    assert "y not hoisted" in caplog.text
+
+
+def test_a_controlnet_with_a_dynamic_batch(hook, runs):
+    network = hook(controlnet()[0], hoist=["controlnet_cond"], dynamic_batchsize=[1, 1, 2], precision="fp16")
+    check(network, **controlnet_inputs(1), _tolerance=2e-2)
+    first_stage_runs, inputs = runs(network), controlnet_inputs(2)
+    for _ in range(3):
+        check(network, **inputs | {"x": rand(2, 4, 8, 8, 8)}, _tolerance=2e-2)
+    assert (first_stage_runs(), record(network).builds) == (1, 1)
