@@ -28,7 +28,6 @@ def in_turns(jobs: Sequence[Job], at_once: int) -> Iterator[Any]:
                 with suppress(OSError):
                     connection.send("your turn")
                 yield _receive(connection)
-                process.kill()  # tidying up takes longer, and would disturb the next turn
                 process.join()
         finally:
             for process, _ in workers:
