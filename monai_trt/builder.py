@@ -20,7 +20,7 @@ from .errors import (
     TrtCompileError,
     VerifyError,
 )
-from .export import Graph, Precision, Probe, Target, TraceFailure, capture, lowered, probe
+from .export import Graph, Precision, Probe, TraceFailure, capture, lowered, probe
 from .log import Log
 from .options import Options, Profile
 from .plan import Plan
@@ -119,8 +119,8 @@ class Builder:
     def _try(
         self, call: Call, probed: Probe, attempt: Attempt, reference: verify.Reference | None, set_up: bool
     ) -> Runner:
-        opset = self.options.export_args.get("opset_version", self.backend.opset(self._precision))
-        target = Target(opset, self.backend.half_dtypes, self.backend.rewrites)
+        target = self.backend.target(self._precision)
+        target = replace(target, opset=self.options.export_args.get("opset_version", target.opset))
         graph = capture(self.module, call, probed, target, *attempt)
         precision, remaining = Precision(self._precision), None
         while True:

@@ -17,7 +17,7 @@ from .options import Shape
 
 _CPU = torch.device("cpu")
 _ANYTHING = inspect.signature(lambda *args, **kwargs: None)
-_DEFAULT = tree.Constant(inspect.Parameter, "default")  # an argument left at a default that has no flat form
+_DEFAULT = tree.Constant(inspect.Parameter, "default")  # an argument that is left at its default
 
 
 class TensorKind(NamedTuple):
@@ -126,6 +126,7 @@ def read_call(
         bound = signature.bind(*args, **kwargs)
     except TypeError:  # a decorator may take it, and if not, the model raises its own error
         signature, bound = _ANYTHING, _ANYTHING.bind(*args, **kwargs)
+    passed = set(bound.arguments)
     bound.apply_defaults()
 
     flatten = tree.Flattener((float,), lenient)
@@ -133,7 +134,8 @@ def read_call(
     for name, value in bound.arguments.items():
         known = len(flatten.leaves)
         try:
-            children.append(flatten(value))
+            # An omitted float is a constant, so that a default scale of 1.0 costs nothing.
+            children.append(_DEFAULT if type(value) is float and name not in passed else flatten(value))
         except tree.Unsupported as error:
             if value is not signature.parameters[name].default or len(flatten.leaves) > known:
                 raise ArgumentError(

@@ -8,7 +8,7 @@ from tests.helpers import Net, check, rand, record
 from tests.networks import controlnet, controlnet_inputs
 
 
-def conditioned(self, x, x_condition, gain=1.0):
+def conditioned(self, x, x_condition, gain):
     embedded = self.linear(x_condition[0] * gain).tanh()
     return self.linear(x) + embedded, embedded
 
@@ -31,16 +31,16 @@ def runs(monkeypatch):
 
 def test_the_first_stage_runs_once_for_each_value(hook, runs):
     model, condition = hook(Net(conditioned), hoist=["x_condition", "gain"]), rand()
-    check(model, rand(), [condition])
+    check(model, rand(), [condition], 1.0)
     release(model)
-    check(model, rand(), [condition])
+    check(model, rand(), [condition], 1.0)
     first_stage_runs = runs(model)
-    check(model, rand(), [condition])[1].zero_()
-    check(model, rand(), [condition])
+    check(model, rand(), [condition], 1.0)[1].zero_()
+    check(model, rand(), [condition], 1.0)
     assert (first_stage_runs(), record(model).loads) == (0, 1)
 
     condition[0].add_(1)
-    check(model, rand(), [condition])
+    check(model, rand(), [condition], 1.0)
     check(model, rand(), [condition], 2.0)
     del condition
     for _ in range(3):  # each is likely to land on the last one's address
@@ -53,7 +53,7 @@ def test_an_inference_tensor_is_recomputed(hook, caplog):
     with torch.inference_mode(), caplog.at_level(logging.INFO, "monai_trt"):
         condition = rand()
         for _ in range(3):
-            check(model, rand(), [condition.add_(1)])
+            check(model, rand(), [condition.add_(1)], 1.0)
     assert caplog.text.count("recomputed on each call") == 1
 
 

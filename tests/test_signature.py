@@ -83,7 +83,7 @@ def test_a_float_in_arithmetic_shares_an_engine_and_a_steering_one_does_not(hook
 
     model, x = hook(Net(forward)), rand()
     for scale in (1.0, 0.25, -3.0):
-        check(model, x, scale)
+        check(model, x, scale, 0.0)
     assert record(model).builds == 1
     check(model, x, 2.0, 1.0)
     release(model)

@@ -7,7 +7,9 @@ from .protocol import Backend, Engine
 
 __all__ = ["INSTALL_TENSORRT", "Backend", "Engine", "choose_backend"]
 
-INSTALL_TENSORRT = "Run `pip install tensorrt`, or `pip install 'tensorrt-rtx<1.7'` for TensorRT-RTX."
+INSTALL_TENSORRT = (
+    "Run `pip install tensorrt` (tensorrt-cu12 for CUDA 12), or `pip install 'tensorrt-rtx<1.7'` for TensorRT-RTX."
+)
 
 
 def choose_backend(name: str, device: torch.device) -> Backend:

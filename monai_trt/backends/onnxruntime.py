@@ -12,19 +12,18 @@ import torch
 
 from ..errors import BuildError, RunError
 from ..options import Profile
+from ..target import Target
 from . import onnx_file
 
 
 class OnnxRuntime:
     name = "onnxruntime"
-    half_dtypes: tuple[torch.dtype, ...] = ()
-    rewrites: tuple[str, ...] = ("constants",)
 
     def precision(self, wanted: str) -> str:
         return "fp32"
 
-    def opset(self, precision: str) -> int:
-        return 23
+    def target(self, precision: str) -> Target:
+        return Target(23, ("constants",))
 
     def environment(self) -> dict[str, str]:
         return {"onnxruntime": ort.__version__}

@@ -4,6 +4,7 @@ import onnx_ir as ir
 import torch
 
 from ..options import Profile
+from ..target import Target
 
 
 class Engine(Protocol):
@@ -18,13 +19,11 @@ class Engine(Protocol):
 
 class Backend(Protocol):
     name: str
-    half_dtypes: tuple[torch.dtype, ...]
-    rewrites: tuple[str, ...]  # those that make it faster
 
     def precision(self, wanted: str) -> str:
         """The precision that it runs when asked for `wanted`."""
 
-    def opset(self, precision: str) -> int: ...
+    def target(self, precision: str) -> Target: ...
 
     def environment(self) -> dict[str, str]:
         """The versions and hardware that a plan is tied to."""

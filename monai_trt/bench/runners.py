@@ -77,7 +77,9 @@ def _exported(work: Work, inputs: dict[str, Any], precision: str) -> Run:
     """torch's own export, as it comes, in a default engine."""
     backend = choose_backend("auto", _device(work))
     with quiet():
-        program = torch.onnx.export(work.network, kwargs=inputs, opset_version=backend.opset(precision), verbose=False)
+        program = torch.onnx.export(
+            work.network, kwargs=inputs, opset_version=backend.target(precision).opset, verbose=False
+        )
     assert program is not None
     engine = backend.load(backend.build(program.model, precision, (), {}, Log(None, "peer")), None, False)
     feeds = {str(value.name): x for value, x in zip(program.model.graph.inputs, tree_leaves(inputs), strict=True)}

@@ -4,7 +4,7 @@
 `lowered` gives that graph in the engine's precision.
 """
 
-from .capture import Graph, Target, capture
+from .capture import Graph, capture
 from .failure import TraceFailure
 from .precision import Precision, lowered, products
 from .probe import Probe, faked, probe
@@ -14,7 +14,6 @@ __all__ = [
     "Graph",
     "Precision",
     "Probe",
-    "Target",
     "TraceFailure",
     "capture",
     "faked",

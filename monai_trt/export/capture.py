@@ -1,6 +1,5 @@
 """Exports a call in fp32, on fake tensors."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from ..options import Profile
 from ..plan import Output
 from ..ranges import varying_axes
 from ..signature import Call
+from ..target import Target
 from ..twin import in_float32, make_twin
 from .adapters import adapt
 from .assumptions import read_conditions
@@ -26,18 +26,6 @@ from .naming import name_graph
 from .probe import Probe
 from .quiet import quiet
 from .rewrites import apply_rewrites
-
-
-@dataclass(frozen=True)
-class Target:
-    """What a backend wants of a graph."""
-
-    opset: int
-    half_dtypes: Collection[torch.dtype]  # that it can take and return; other floats travel as fp32
-    rewrites: Collection[str] = ()
-
-    def wire(self, dtype: torch.dtype) -> torch.dtype:
-        return torch.float32 if dtype.is_floating_point and dtype not in self.half_dtypes else dtype
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,24 @@ import onnx_ir as ir
 import torch
 
 from ...options import Profile
+from ...target import Target
 from .build import build_plan
 from .engine import TrtEngine
 from .library import trt
 
+_REWRITES = (
+    "constants",
+    "transposed_convolution",
+    "transposed_convolution_3",
+    "nearest_into_convolution",
+    "linear_into_convolution",
+    "linear_upsampling",
+    "nearest_upsampling",
+)
+
 
 class TensorRT:
     name = "tensorrt"
-    half_dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
-    rewrites: tuple[str, ...] = ("constants", "transposed_convolution", "nearest_into_convolution", "linear_upsampling")
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -22,9 +31,12 @@ class TensorRT:
     def precision(self, wanted: str) -> str:
         return wanted
 
-    def opset(self, precision: str) -> int:
-        """Opset 23 has Attention, for which there is no fused kernel in full fp32."""
-        return 23 if hasattr(trt, "IAttention") and precision != "fp32" else 21
+    @staticmethod
+    def target(precision: str) -> Target:
+        halves = (torch.float16, torch.bfloat16)
+        if precision == "fp32":  # it has no fused attention, and is chosen for accuracy, not speed
+            return Target(21, ("constants",), halves)
+        return Target(23 if hasattr(trt, "IAttention") else 21, _REWRITES, halves)
 
     def environment(self) -> dict[str, str]:
         return {trt.__name__: trt.__version__, "gpu": torch.cuda.get_device_name(self._device)}

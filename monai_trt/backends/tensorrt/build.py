@@ -19,7 +19,19 @@ from .limits import check_convolution_sizes
 from .progress import monitor
 
 # What a strongly typed network has no use for: its precision is in the graph, and its profiles are options of ours.
-_SUPERSEDED = {"tf32", "fp16", "bf16", "fp8", "int8", "calibrator", "precision_constraints", "profiles"}
+_SUPERSEDED = {
+    "tf32",
+    "fp16",
+    "bf16",
+    "fp8",
+    "int8",
+    "calibrator",
+    "quantization_flags",
+    "precision_constraints",
+    "profiles",
+}
+# These make plans that need a refit or host code to load. Ours are rebuilt for new weights and versions instead.
+_SUPERSEDED |= {"strip_plan", "refittable", "version_compatible", "exclude_lean_runtime"}
 
 
 def build_plan(
@@ -98,9 +110,7 @@ def _usable(build_args: dict[str, Any], builder: Any, log: Any) -> dict[str, Any
         except (TypeError, ValueError, AttributeError) as error:
             raise BuildError(f"build_args {key!r} cannot be {value!r}: {error}") from None
         if dropped:
-            log.info(
-                f"build_args {key!r} ignored: a strongly typed {trt.__name__} {trt.__version__} has no use for it."
-            )
+            log.info(f"build_args {key!r} ignored: our plans for {trt.__name__} {trt.__version__} have no use for it.")
         else:
             usable[key] = value
     return usable

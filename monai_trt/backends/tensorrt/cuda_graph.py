@@ -1,6 +1,5 @@
 """A CUDA graph replays fixed addresses, so it gets buffers of its own and calls copy in and out."""
 
-import logging
 import weakref
 from collections.abc import Callable
 
@@ -41,8 +40,7 @@ class Replay:
                     enqueue()
                 finally:
                     self._graph.capture_end()
-        except RuntimeError as error:
-            logging.getLogger("monai_trt").warning(f"This engine runs without a CUDA graph: {error}")
+        except RuntimeError:
             return False
         return True
 

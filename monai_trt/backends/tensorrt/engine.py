@@ -1,5 +1,6 @@
 """A loaded plan, run on torch's memory and in order with torch's current stream."""
 
+import logging
 import threading
 from functools import cache
 from typing import Any
@@ -109,12 +110,19 @@ class TrtEngine:
             self._stream.synchronize()
             self._replay = None
         if profile != context.active_optimization_profile:
-            _checked(context.set_optimization_profile_async(profile, self._stream.cuda_stream), "change profile")
+            try:
+                changed = context.set_optimization_profile_async(profile, self._stream.cuda_stream)
+            except RuntimeError:  # this one raises instead
+                changed = False
+            _checked(changed, "change profile")
         for name, shape in zip(self._inputs, shapes, strict=True):
             if not context.set_input_shape(name, tuple(shape)):
                 raise ShapeError(f"TensorRT rejects shape {tuple(shape)} for input {name!r}.{LOG.take()}")
         self._output_shapes = [_dimensions(context.get_tensor_shape(name), name) for name in self._outputs]
+        LOG.take()
         self._scratch_bytes = context.update_device_memory_size_for_shapes()
+        if not self._scratch_bytes and (errors := LOG.take()):  # 0 is both a size and the sign of failure
+            raise RunError(f"TensorRT could not size its scratch memory.{errors}")
         self._setting = profile, shapes
         self._settings_seen.add((profile, *shapes))
 
@@ -158,8 +166,10 @@ class TrtEngine:
                 )
             self._run([*replay.inputs, *replay.outputs], replay.scratch.memory)  # the first run does lazy set-up
             with _lock:
-                captured = replay.capture(self._stream, self._enqueue)
+                capturable = not IS_RTX or self._context.is_stream_capturable(self._stream.cuda_stream)
+                captured = capturable and replay.capture(self._stream, self._enqueue)
             if not captured:
+                logging.getLogger("monai_trt").warning("This engine cannot be captured, and runs without a CUDA graph.")
                 self._cuda_graph = False
                 return replay.outputs
             self._replay = replay

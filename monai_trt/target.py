@@ -1,0 +1,15 @@
+"""What a backend wants of a graph."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    opset: int
+    rewrites: tuple[str, ...]  # those that make it faster
+    half_dtypes: tuple[torch.dtype, ...] = ()  # that it can take and return; other floats travel as fp32
+
+    def wire(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if dtype.is_floating_point and dtype not in self.half_dtypes else dtype
