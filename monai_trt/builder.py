@@ -20,7 +20,7 @@ from .errors import (
     TrtCompileError,
     VerifyError,
 )
-from .export import Graph, Precision, Probe, TraceFailure, capture, lowered, probe
+from .export import Graph, Precision, Probe, TraceFailure, capture, lowered, probe, quiet
 from .log import Log
 from .options import Options, Profile
 from .plan import Plan
@@ -168,12 +168,14 @@ class Builder:
         return runner
 
     def _parts(self, graph: Graph, precision: Precision, hoisted: list[str]) -> list[bytes]:
-        stages = hoist.stages(lowered(graph.model, precision), hoisted, graph.conditions.profiles, self.log)
+        with quiet():
+            model = lowered(graph.model, precision)
+        stages = hoist.stages(model, hoisted, graph.conditions.profiles, self.log)
         self.log.info(f"Building the {precision.name} plan with {self.backend.name}")
         try:
             return [
-                self.backend.build(model, precision.name, profiles, self.options.build_args, self.log)
-                for model, profiles in stages
+                self.backend.build(stage, precision.name, profiles, self.options.build_args, self.log)
+                for stage, profiles in stages
             ]
         except OSError as error:
             raise BuildError(f"A temporary file cannot be written: {error}. Set TMPDIR to a disk with room.") from error

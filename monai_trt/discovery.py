@@ -9,8 +9,7 @@ from torch import nn
 
 from .eager import bypass_hooks, rehearse
 from .errors import NeedsPyTorch, TrtCompileError
-from .export import faked
-from .export.quiet import quiet
+from .export import faked, quiet
 from .regroup import regroup
 from .signature import Call, read_call, read_signature
 from .twin import scratch_twin

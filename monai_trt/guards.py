@@ -1,9 +1,10 @@
 """What an engine assumed about its module, in a form that is cheap to check on every call."""
 
+import gc
 import weakref
 from functools import cached_property
 from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from .contents import Contents
 from .errors import NeedsPyTorch
 
-_version, _training = attrgetter("_version"), attrgetter("training")
+_version, _training = attrgetter("_version"), itemgetter("training")
 _GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 _snapshots: "weakref.WeakSet[Snapshot]" = weakref.WeakSet()
 
@@ -26,7 +27,8 @@ class Snapshot:
 
     def __init__(self, module: nn.Module) -> None:
         self.contents = Contents(module)
-        self._modules = modules = self.contents.modules
+        modules = self.contents.modules
+        self._attributes = [vars(m) for m in modules if "training" in vars(m)]
         tensors = [tensor for tensor in self.contents.tensors.values() if not nn.parameter.is_lazy(tensor)]
         self.parameters = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
         weights = chain(module.parameters(), module.buffers())
@@ -35,8 +37,8 @@ class Snapshot:
         slots: list[Any] = [slot for m in modules for slot in (m._parameters, m._buffers, m._modules)]
         self._hooks = [hooks for m in modules[1:] for hooks in (m._forward_hooks, m._forward_pre_hooks)]
         self._empty = [slot for slot in slots if not slot]
-        self._filled = [slot.values() for slot in slots if slot]
-        self._members = list(chain.from_iterable(self._filled))
+        self._filled = [slot for slot in slots if slot]
+        self._members = self._read_members()
 
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference()]
         self._versions = list(map(_version, self._versioned))
@@ -54,7 +56,7 @@ class Snapshot:
         return self.contents.digest()
 
     def is_current(self) -> bool:
-        members = list(chain.from_iterable(self._filled))
+        members = self._read_members()
         return (
             not self._signs_of_change
             and not any(self._empty)
@@ -64,6 +66,10 @@ class Snapshot:
             and list(map(torch.Tensor.data_ptr, self._dense)) == self._addresses
         )
 
+    def _read_members(self) -> list[Any]:
+        """The values of all the dicts in one call, several times faster than chaining them."""
+        return gc.get_referents(*self._filled)
+
     def expire(self) -> None:
         self._signs_of_change[:] = [True]
 
@@ -72,7 +78,7 @@ class Snapshot:
 
     def training(self) -> tuple[bool, ...]:
         """Each module's mode, or nothing if all are in eval mode."""
-        return tuple(map(_training, self._modules)) if any(map(_training, self._modules)) else ()
+        return tuple(map(_training, self._attributes)) if any(map(_training, self._attributes)) else ()
 
 
 def require_inference(module: nn.Module) -> None:

@@ -21,6 +21,7 @@ class Pool:
         self._compiler, self._options, self._checks_range = compiler, compiler.options, checks_range
         self._signature = read_signature(compiler.forward)
         self._snapshot: Snapshot | None = None
+        self._harmless_training: tuple[bool, ...] = ()  # the modes that last passed the slow check
         self._failures: dict[Any, tuple[type[Exception], str]] = {}
 
     @property
@@ -33,8 +34,9 @@ class Pool:
         if self._snapshot is None or not self._snapshot.is_current():
             self._renew((args, kwargs))
         training = self.snapshot.training()
-        if training or self.snapshot.has_hooks():
+        if training != self._harmless_training or self.snapshot.has_hooks():
             require_inference(self._compiler.module)
+            self._harmless_training = training
         return read_call(self._signature, args, kwargs, self.snapshot.device, training)
 
     def _renew(self, arguments: Any) -> None:

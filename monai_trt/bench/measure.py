@@ -75,7 +75,7 @@ def _attempt(result: Result, function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _prepare(result: Result, work: Work, setting: Setting, folder: Path) -> Run:
-    own = replace(work, network=copy.deepcopy(work.network))
+    own = replace(work, network=copy.deepcopy(work.network).eval())  # a copied einops layer is in training mode
     started = time.perf_counter()
     run = (
         ours(own, folder, _ExportMemory(result))

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from monai_trt import trt_compile
 from monai_trt.backends import choose_backend
 from monai_trt.bench.workloads import Work
-from monai_trt.export.quiet import quiet
+from monai_trt.export import quiet
 from monai_trt.log import Log
 
 Run = Callable[[], Any]

@@ -72,7 +72,7 @@ def _segresnet(setting: Setting) -> Work:
 
 
 def _vista3d(setting: Setting) -> Work:
-    encoder = nets.vista3d132(12 if setting.quick else 48).get_submodule("image_encoder.encoder")
+    encoder = nets.vista3d132(16 if setting.quick else 48).get_submodule("image_encoder.encoder")
     return Work(encoder, {"x": setting.volume(1, 1, 32 if setting.quick else 128)})
 
 

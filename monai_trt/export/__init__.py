@@ -8,6 +8,7 @@ from .capture import Graph, capture
 from .failure import TraceFailure
 from .precision import Precision, lowered, products
 from .probe import Probe, faked, probe
+from .quiet import quiet
 from .stages import split_stages
 
 __all__ = [
@@ -20,5 +21,6 @@ __all__ = [
     "lowered",
     "probe",
     "products",
+    "quiet",
     "split_stages",
 ]
