@@ -55,7 +55,7 @@ def trt_compile(
     for note in options.notes():
         Log(logger, base).info(note)
     for path, module in targets.items():
-        if isinstance(hook := vars(module).get(HOOK_ATTRIBUTE), Hook) and hook.is_part:
+        if isinstance(hook := vars(module).get(HOOK_ATTRIBUTE), Hook) and hook.options.is_part:
             hook.detach()  # the user's own options come before those that it inherited
         if HOOK_ATTRIBUTE not in vars(module):
             Hook(module, path, options, logger).attach()

@@ -14,6 +14,7 @@ from .eager import rehearse
 from .errors import (
     BuildError,
     ExportError,
+    NeedsPyTorch,
     OptionError,
     ReferenceMemoryError,
     ToleranceError,
@@ -47,6 +48,8 @@ class Builder:
         shape = () if call.lead is None else tuple(call.shapes[call.lead])
         self.log.info(f"Exporting {type(self.module).__name__} for shape {shape}")
         probed = self._probe(call, sources)
+        if self.options.is_part and probed.returns_views:
+            raise NeedsPyTorch("It returns a view, which its parent may write through. An engine would return a copy.")
         digests = sources.digests()
         # Before the build, so that an error of the model's own comes first.
         reference = self._reference(call, probed) if self.options.verify else None
@@ -72,15 +75,15 @@ class Builder:
         return runner
 
     def check(self, runner: Runner, call: Call, reference: verify.Reference | None = None) -> None:
-        """Compares an engine with PyTorch, on the call and on a second shape of each profile."""
+        """Compares an engine with PyTorch, on the call and on others that it will serve."""
         plan = runner.plan
         reference = reference or self._reference(call, plan)
         errors = [plan.error or 0.0]
-        for other in verify.other_shapes(call, plan.conditions):
+        for other in verify.other_calls(call, plan.conditions):
             try:
                 expected = self._reference(other, plan)
             except Exception as error:
-                raise VerifyError(f"PyTorch fails at a second shape, {ranges.named_shapes(other)}: {error}") from error
+                raise VerifyError(f"PyTorch fails at a second shape or value: {error}") from error
             errors.append(verify.compare(plan, runner.compute(other), expected))
         errors.append(verify.compare(plan, runner.compute(call), reference))
         runner.plan = replace(plan, error=max(errors), provisional=not verify.is_telling(call))

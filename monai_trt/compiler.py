@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from .backends import Backend, choose_backend
@@ -131,6 +132,8 @@ class Compiler:
     def _noted(self, runner: Runner) -> Runner:
         tally, plan = self.tally, runner.plan
         tally.backend, tally.precision = plan.backend, plan.precision
+        if any(kind and kind.dtype == torch.float64 for kind in runner.family.leaves):
+            self.log.warn_once(f"A float64 input is computed in {plan.precision}. Call uncompile() if it needs more.")
         if plan.error is not None:
             tally.error = max(tally.error or 0.0, plan.error)
         if runner.entry and str(runner.entry.path) not in tally.plans:

@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Mapping
 from enum import Enum
 from functools import partial
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, NoneType
+from pathlib import PurePath
+from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,20 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
 def is_helper(value: Any) -> bool:
     """Whether this is an object, such as a config, whose attributes forward() may read."""
     skipped = (type, Enum, FunctionType, ModuleType, logging.Logger, logging.LoggerAdapter, np.ndarray)
-    return hasattr(value, "__dict__") and not isinstance(value, skipped)
+    return (hasattr(value, "__dict__") or bool(_slots(value))) and not isinstance(value, skipped)
+
+
+def helper_attributes(value: Any) -> dict[str, Any]:
+    slots = {name: getattr(value, name) for name in _slots(value) if hasattr(value, name)}
+    return getattr(value, "__dict__", {}) | slots
+
+
+def _slots(value: Any) -> list[str]:
+    if not hasattr(type(value), "__slots__") or isinstance(value, PurePath):  # whose slots are caches
+        return []
+    return [
+        name for base in type(value).__mro__ for name, item in vars(base).items() if type(item) is MemberDescriptorType
+    ]
 
 
 def is_library(name: str | None) -> bool:
@@ -84,14 +98,9 @@ class Contents:
             self.modules.append(value)
             attributes = {name: item for name, item in own_attributes(value).items() if name not in _BOOKKEEPING}
             return {"__class__": type(value), **attributes}
-        if isinstance(value, Mapping):
-            return {
-                key if type(key) is str else _label(key, index): item for index, (key, item) in enumerate(value.items())
-            }
-        if isinstance(value, list | tuple | deque):
-            return dict(enumerate(value))
-        if isinstance(value, set | frozenset):
-            return dict(enumerate(sorted(value, key=repr)))
+        if isinstance(value, Mapping | list | tuple | deque | set | frozenset):
+            own = type(value).__module__ not in ("builtins", "collections") and not is_library(type(value).__module__)
+            return _items(value) | ({"__class__": type(value), "__dict__": helper_attributes(value)} if own else {})
         if callable(value) and (parts := self._code_parts(value, path)) is not None:
             return parts
         if isinstance(value, CodeType):
@@ -105,7 +114,7 @@ class Contents:
         if isinstance(value, ModuleType):
             return {"name": value.__name__}
         if is_helper(value):
-            return {"__class__": type(value), **vars(value)} if depth <= MAX_DEPTH else {}
+            return {"__class__": type(value), **helper_attributes(value)} if depth <= MAX_DEPTH else {}
         try:
             return {"state": xxhash.xxh3_128_hexdigest(pickle.dumps(value))}
         except Exception:  # a lock, a file or the like, which no result depends on
@@ -130,7 +139,7 @@ class Contents:
                 "keywords": value.__kwdefaults__,
             }
             if is_library(module := value.__globals__.get("__name__")):
-                return {"code": value.__code__, "wraps": getattr(value, "__wrapped__", None)}
+                return {"name": value.__name__, "code": value.__code__, "wraps": getattr(value, "__wrapped__", None)}
             self.namespaces[str(module)] = value.__globals__
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 try:
@@ -149,6 +158,14 @@ class Contents:
         if isinstance(value, BuiltinFunctionType):
             return {"name": f"{value.__module__}.{value.__qualname__}"}
         return None
+
+
+def _items(container: Any) -> dict[Any, Any]:
+    if isinstance(container, Mapping):
+        return {
+            key if type(key) is str else _label(key, index): item for index, (key, item) in enumerate(container.items())
+        }
+    return dict(enumerate(sorted(container, key=repr) if isinstance(container, set | frozenset) else container))
 
 
 def _label(key: Any, index: int) -> str:

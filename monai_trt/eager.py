@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .randomness import GlobalRandomState
 from .signature import Call
 
 
@@ -36,5 +37,9 @@ def rehearse(twin: nn.Module, call: Call) -> Any:
     """Runs a scratch twin, whose forward() may do anything."""
     args, kwargs = call.arguments(call.copies())
     device = call.family.device
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad(), call.autocast():
-        return twin.forward(*args, **kwargs)
+    generators = GlobalRandomState()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad(), call.autocast():
+            return twin.forward(*args, **kwargs)
+    finally:
+        generators.restore()

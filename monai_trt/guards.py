@@ -18,6 +18,8 @@ from .contents import Contents
 from .errors import NeedsPyTorch
 
 _version, _training = attrgetter("_version"), itemgetter("training")
+_values = gc.get_referents  # of many dicts in one call, several times faster than chaining them
+_MAX_ADDRESSES = 64
 _GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 _snapshots: "weakref.WeakSet[Snapshot]" = weakref.WeakSet()
 
@@ -30,24 +32,26 @@ class Snapshot:
         modules = self.contents.modules
         self._attributes = [vars(m) for m in modules if "training" in vars(m)]
         tensors = [tensor for tensor in self.contents.tensors.values() if not nn.parameter.is_lazy(tensor)]
-        self.parameters = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
+        self.parameters = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) or tensor.requires_grad]
+        self.structure = modules, [(type(tensor), tensor.shape, tensor.dtype) for tensor in tensors]
         weights = chain(module.parameters(), module.buffers())
         self.device = next((t.device for t in weights if t.device.type != "cpu"), torch.device("cpu"))
 
-        slots: list[Any] = [slot for m in modules for slot in (m._parameters, m._buffers, m._modules)]
         self._hooks = [hooks for m in modules[1:] for hooks in (m._forward_hooks, m._forward_pre_hooks)]
-        self._empty = [slot for slot in slots if not slot]
-        self._filled = [slot for slot in slots if slot]
-        self._members = self._read_members()
+        self._weight_slots = [slot for m in modules for slot in (m._parameters, m._buffers)]
+        self._child_slots = [m._modules for m in modules]
+        self._weights, self._children = _values(*self._weight_slots), _values(*self._child_slots)
 
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference()]
         self._versions = list(map(_version, self._versioned))
-        self._dense = [tensor for tensor in tensors if tensor.layout is torch.strided]
-        self._addresses = list(map(torch.Tensor.data_ptr, self._dense))
 
-        # .half().float() may land on the old address, but it frees the old storage first.
+        # .to() frees the old storage, which is noticed at no cost. If somebody holds on to that, say in a
+        # state_dict, the addresses tell. Reading them all would double the cost of a call's checks.
+        dense = [tensor for tensor in tensors if tensor.layout is torch.strided]
         self._signs_of_change: list[object] = []
-        self._storages = [weakref.ref(t.untyped_storage(), self._signs_of_change.append) for t in self._dense]
+        self._storages = [weakref.ref(t.untyped_storage(), self._signs_of_change.append) for t in dense]
+        self._sample = dense[:: -(-len(dense) // _MAX_ADDRESSES) or 1] + dense[-1:]
+        self._addresses = list(map(torch.Tensor.data_ptr, self._sample))
         self._ids = set(map(id, tensors))
         _snapshots.add(self)
 
@@ -56,19 +60,15 @@ class Snapshot:
         return self.contents.digest()
 
     def is_current(self) -> bool:
-        members = self._read_members()
+        weights = _values(*self._weight_slots)
         return (
             not self._signs_of_change
-            and not any(self._empty)
-            and len(members) == len(self._members)
-            and all(map(is_, members, self._members))
+            and _values(*self._child_slots) == self._children
+            and len(weights) == len(self._weights)
+            and all(map(is_, weights, self._weights))
             and list(map(_version, self._versioned)) == self._versions
-            and list(map(torch.Tensor.data_ptr, self._dense)) == self._addresses
+            and list(map(torch.Tensor.data_ptr, self._sample)) == self._addresses
         )
-
-    def _read_members(self) -> list[Any]:
-        """The values of all the dicts in one call, several times faster than chaining them."""
-        return gc.get_referents(*self._filled)
 
     def expire(self) -> None:
         self._signs_of_change[:] = [True]
@@ -118,9 +118,13 @@ def require_plain_inputs(leaves: list[Any]) -> None:
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Fused optimisers change weights without touching their version counters."""
-    for snapshot in list(_snapshots):
-        if any(not snapshot._ids.isdisjoint(map(id, group["params"])) for group in optimizer.param_groups):
-            snapshot.expire()
+    if snapshots := list(_snapshots):
+        stepped = {
+            id(weight) for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None
+        }
+        for snapshot in snapshots:
+            if not snapshot._ids.isdisjoint(stepped):
+                snapshot.expire()
 
 
 register_optimizer_step_post_hook(_after_step)

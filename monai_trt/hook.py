@@ -31,10 +31,8 @@ from .tally import Status
 class Hook:
     """It is the module's `forward` and its `_trt_compiler`. A part is a hook that a failed parent placed."""
 
-    def __init__(
-        self, module: nn.Module, base_path: str, options: Options, logger: Any = None, is_part: bool = False
-    ) -> None:
-        self.module, self.base_path, self.options, self.is_part = module, base_path, options, is_part
+    def __init__(self, module: nn.Module, base_path: str, options: Options, logger: Any = None) -> None:
+        self.module, self.base_path, self.options = module, base_path, options
         self.displaced = {name: vars(module)[name] for name in ("forward", "orig_forward") if name in vars(module)}
         self._logger = logger
         self._start()
@@ -46,7 +44,7 @@ class Hook:
         self._compiler = Compiler(
             self.module, self.original, self.options, Store(self.base_path), self._log, self._tally
         )
-        self._pool = Pool(self._compiler, checks_range=not self.is_part)  # a part's first axis need not be the batch
+        self._pool = Pool(self._compiler)
         self._overflow = OverflowWatch()
         self._lock = threading.RLock()
         self._attached = True
@@ -67,7 +65,7 @@ class Hook:
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle of a hooked module is hooked too, and finds its engines in the cache."""
         logger = self._logger if isinstance(self._logger, logging.Logger) else None
-        kept = {name: getattr(self, name) for name in ("module", "base_path", "is_part", "displaced")}
+        kept = {name: getattr(self, name) for name in ("module", "base_path", "displaced")}
         return kept | {"options": asdict(self.options), "_logger": logger}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -143,10 +141,11 @@ class Hook:
 
     def _hook_parts(self) -> bool:
         options = replace(self.options, input_names=None, output_names=(), output_lists=(), input_profiles=(), hoist=())
+        options = replace(options, is_part=True)
         parts = list(discovery.parts_of(self.module))
         for name, part in parts:
             if HOOK_ATTRIBUTE not in vars(part):
-                Hook(part, f"{self.base_path}.{name}", options, self._logger, is_part=True).attach()
+                Hook(part, f"{self.base_path}.{name}", options, self._logger).attach()
         return bool(parts)
 
     def _warn_of_overflow(self) -> None:

@@ -39,6 +39,7 @@ class Options:
     tolerance: float | None = None
     hoist: tuple[str, ...] = ()
     max_engines: int = 8
+    is_part: bool = False  # no key of `args`: the hook was placed by a parent that failed
 
     def notes(self) -> list[str]:
         """What was accepted but has no effect."""

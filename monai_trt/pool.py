@@ -15,10 +15,10 @@ _WAY_OUT = "Set fallback=True to run this part in PyTorch and the rest in engine
 
 
 class Pool:
-    def __init__(self, compiler: Compiler, checks_range: bool) -> None:
+    def __init__(self, compiler: Compiler) -> None:
         self.runners: list[Runner] = []  # the most recently used comes first
         self.newly_failed: Call | None = None  # the call that has just turned out to have no engine
-        self._compiler, self._options, self._checks_range = compiler, compiler.options, checks_range
+        self._compiler, self._options = compiler, compiler.options
         self._signature = read_signature(compiler.forward)
         self._snapshot: Snapshot | None = None
         self._harmless_training: tuple[bool, ...] = ()  # the modes that last passed the slow check
@@ -44,12 +44,12 @@ class Pool:
         require_inference(self._compiler.module)  # these two spare a training loop a snapshot at every step
         require_no_gradients(arguments)
         old, self._snapshot = self._snapshot, Snapshot(self._compiler.module)
-        same_modules = old is not None and old.contents.modules == self._snapshot.contents.modules
+        same_structure = old is not None and old.structure == self._snapshot.structure
         # New weights may pass verification, but they do not make the same code exportable.
         self._failures = {
             key: failure
             for key, failure in self._failures.items()
-            if same_modules and not issubclass(failure[0], VerifyError)
+            if same_structure and not issubclass(failure[0], VerifyError)
         }
 
     def runner(self, call: Call, set_up: bool = True) -> Runner:
@@ -88,7 +88,7 @@ class Pool:
             self._snapshot.expire()
 
     def _add(self, call: Call, set_up: bool) -> Runner:
-        if self._checks_range:
+        if not self._options.is_part:  # whose first axis need not be the batch
             siblings = [runner for runner in self.runners if runner.family == call.family]
             check_range(call, self._options, {name for runner in siblings for name in runner.plan.conditions.batched()})
         if failure := self._failures.get((call.family, call.shapes)):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,20 @@ from .options import Shape
 
 _CPU = torch.device("cpu")
 _ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+_DTYPES = {
+    torch.float64,
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.int64,
+    torch.int32,
+    torch.int16,
+    torch.int8,
+    torch.uint8,
+    torch.bool,
+}
+_DTYPES |= {torch.uint16, torch.uint32, torch.uint64}
+_ABSENT = object()
 _DEFAULT = tree.Constant(inspect.Parameter, "default")  # an argument that is left at its default
 
 
@@ -107,10 +121,21 @@ class Call:
 
 
 def read_signature(forward: Callable[..., Any]) -> inspect.Signature:
+    """That of the outermost decorator, which may treat `f(1)` and `f(x=1)` differently.
+
+    Where it takes only `*args, **kwargs`, the former are named after the parameters of the function that it wraps.
+    """
     try:
-        return inspect.signature(forward)
+        outer, inner = inspect.signature(forward, follow_wrapped=False), inspect.signature(forward)
     except ValueError:  # a builtin
         return _ANYTHING
+    parameters = list(outer.parameters.values())
+    if outer == inner or [item.kind for item in parameters] != [item.kind for item in _ANYTHING.parameters.values()]:
+        return outer
+    positional = [name for name, parameter in inner.parameters.items() if parameter.kind < parameter.VAR_POSITIONAL]
+    names = [name for name in positional if name not in outer.parameters]
+    leading = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY, default=_ABSENT) for name in names]
+    return outer.replace(parameters=[*leading, *parameters])
 
 
 def read_call(
@@ -123,27 +148,11 @@ def read_call(
 ) -> Call:
     """A `lenient` call may hold any object, and is only good for running PyTorch again."""
     try:
-        bound = signature.bind(*args, **kwargs)
+        bound = _bind(signature, args, kwargs)
     except TypeError:  # a decorator may take it, and if not, the model raises its own error
         signature, bound = _ANYTHING, _ANYTHING.bind(*args, **kwargs)
-    passed = set(bound.arguments)
-    bound.apply_defaults()
-
     flatten = tree.Flattener((float,), lenient)
-    children = []
-    for name, value in bound.arguments.items():
-        known = len(flatten.leaves)
-        try:
-            # An omitted float is a constant, so that a default scale of 1.0 costs nothing.
-            children.append(_DEFAULT if type(value) is float and name not in passed else flatten(value))
-        except tree.Unsupported as error:
-            if value is not signature.parameters[name].default or len(flatten.leaves) > known:
-                raise ArgumentError(
-                    f"Argument {name!r} holds {error}, which an engine cannot take. "
-                    "Pass tensors, numbers, strings or None, in lists, tuples, dicts or dataclasses."
-                ) from None
-            children.append(_DEFAULT)
-    arguments = tree.Branch(dict, tuple(tree.Constant(str, name) for name in bound.arguments), tuple(children))
+    arguments = _flatten_arguments(bound, flatten)
 
     leaves = [_plain(leaf) for leaf in flatten.leaves]
     kinds = tuple(map(_kind, flatten.leaves, leaves))
@@ -157,6 +166,43 @@ def read_call(
     autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
     family = Family(arguments, kinds, device, autocast, torch.get_default_dtype(), training)
     return Call(signature, family, flatten.leaves, leaves, _shapes(leaves))
+
+
+def _flatten_arguments(bound: inspect.BoundArguments, flatten: tree.Flattener) -> tree.Branch:
+    """The same tree however the call was spelled: by position or keyword, with or without its defaults."""
+    keys, children = [], []
+    for name, parameter in bound.signature.parameters.items():
+        value = bound.arguments.get(name, default := parameter.default)
+        if value is parameter.empty or value is _ABSENT:
+            continue
+        # An omitted float is a constant, so that a default scale of 1.0 costs nothing.
+        is_constant = value is None or (type(value) is float and name not in bound.arguments)
+        known = len(flatten.leaves)
+        try:
+            children.append(_DEFAULT if is_constant and value is default else flatten(value))
+        except tree.Unsupported as error:
+            if value is not default or len(flatten.leaves) > known:
+                raise ArgumentError(
+                    f"Argument {name!r} holds {error}, which an engine cannot take. "
+                    "Pass tensors, numbers, strings or None, in lists, tuples, dicts or dataclasses."
+                ) from None
+            children.append(_DEFAULT)
+        keys.append(_key(name))
+    return tree.Branch(dict, tuple(keys), tuple(children))
+
+
+@cache
+def _key(name: str) -> tree.Constant:
+    return tree.Constant(str, name)
+
+
+def _bind(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+    parameters = list(signature.parameters.values())
+    if not parameters or parameters[0].default is not _ABSENT:
+        return signature.bind(*args, **kwargs)
+    bound = signature.bind(*args)  # Python 3.11 refuses a keyword that has the name of a positional-only parameter
+    bound.arguments[parameters[-1].name] = kwargs
+    return bound
 
 
 def _prefixes(path: tuple[str, ...]) -> list[str]:
@@ -174,12 +220,12 @@ def _shapes(leaves: list[Any]) -> tuple[Shape, ...]:
 def _kind(given: Any, leaf: Any) -> TensorKind | None:
     if type(leaf) is float:
         return None
-    if leaf.layout is not torch.strided or leaf.is_nested or leaf.is_quantized or leaf.dtype.is_complex:
+    if (dtype := leaf.dtype) not in _DTYPES or leaf.layout is not torch.strided or leaf.is_nested:
         raise ArgumentError(
-            "An engine cannot take a sparse, nested, quantized or complex tensor. Pass a dense real one."
+            f"An engine cannot take a sparse or nested tensor, or one of {dtype}. Pass a dense real one."
         )
     tracked = given is not leaf and get_track_meta()
-    return TensorKind(leaf.dtype, leaf.device, leaf.ndim, ("batch" if given.is_batch else "single") if tracked else "")
+    return TensorKind(dtype, leaf.device, leaf.ndim, ("batch" if given.is_batch else "single") if tracked else "")
 
 
 def check_input_names(signatures: list[inspect.Signature], names: Iterable[str]) -> None:

@@ -7,10 +7,11 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from .contents import MAX_DEPTH, is_helper, own_attributes
+from .contents import MAX_DEPTH, helper_attributes, is_helper, own_attributes
 
 
 def make_twin(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
@@ -33,6 +34,9 @@ def make_twin(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]
             made = twins[id(value)] = object.__new__(kind)
             vars(made).update({name: twin(item) for name, item in own_attributes(value).items()})
             vars(made).pop("_compiled_call_impl", None)
+            for name, weight in made._parameters.items():  # functional_call puts plain tensors here
+                if weight is not None and not isinstance(weight, nn.Parameter):
+                    made._parameters[name] = nn.Parameter(weight, weight.requires_grad)
             return made
         if kind in (dict, OrderedDict, defaultdict, list, deque, set):
             container = twins[id(value)] = copy.copy(value)
@@ -41,6 +45,8 @@ def make_twin(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]
             return container
         if kind is tuple:
             return tuple(twin(item, depth) for item in value)
+        if kind in (torch.Generator, np.random.Generator, np.random.RandomState):
+            return twins.setdefault(id(value), copy.deepcopy(value))
         if kind is MethodType:
             return MethodType(value.__func__, twin(value.__self__, depth))
         if kind is partial:
@@ -52,7 +58,9 @@ def make_twin(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]
                 return value
             twins[id(value)] = helper
             if helper is not value:
-                vars(helper).update({name: twin(item, depth + 1) for name, item in vars(value).items()})
+                for name, item in helper_attributes(value).items():
+                    if (made := twin(item, depth + 1)) is not item:
+                        object.__setattr__(helper, name, made)
             return helper
         return value
 

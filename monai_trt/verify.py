@@ -157,8 +157,15 @@ def is_telling(call: Call) -> bool:
     return bool((low != high).any() & ~low.isnan().any())
 
 
-def other_shapes(call: Call, conditions: Conditions) -> Iterator[Call]:
-    """For each profile, the call at another shape that the plan admits, made by repeating or cropping the inputs."""
+def other_calls(call: Call, conditions: Conditions) -> Iterator[Call]:
+    """The call with other values of its floats, and for each profile at another shape that the plan admits."""
+    free = [
+        type(leaf) is float and name not in conditions.floats for name, leaf in zip(call.names, call.given, strict=True)
+    ]
+    if any(free):  # forward() may treat the tensor that stood for a float differently
+        yield call.with_leaves(
+            [0.75 * leaf + 0.3 if is_free else leaf for leaf, is_free in zip(call.given, free, strict=True)]
+        )
     own = named_shapes(call)
     for profile in conditions.profiles:
         corners = [own | {name: tuple(shapes[corner]) for name, shapes in profile.items()} for corner in range(3)]

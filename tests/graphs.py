@@ -17,5 +17,5 @@ def export(model, inputs, precision, **args):
     profiles = next(iter(ranges.candidates(call, parse_options(args))), ())
     tensorrt = pytest.importorskip("monai_trt.backends.tensorrt", reason="needs TensorRT", exc_type=ImportError)
     target = tensorrt.TensorRT.target(precision)
-    graph = capture(model, call, probe(model, call, nullcontext), target, profiles, frozenset())
+    graph = capture(model, call, probe(model, call, lambda: nullcontext(set())), target, profiles, frozenset())
     return replace(graph, model=lowered(graph.model, Precision(precision))), call

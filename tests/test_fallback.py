@@ -1,4 +1,5 @@
 import logging
+import random
 
 import pytest
 import torch
@@ -52,12 +53,12 @@ def test_without_fallback_the_error_names_the_part(hook, cause):
 
 
 def test_side_effects_happen_once_and_the_failure_is_tried_once(hook, caplog):
-    model = Net(lambda self, x: self.linear(x) + self.total.add_(1) + torch.rand_like(x))
+    model = Net(lambda self, x: self.linear(x) + self.total.add_(1) + torch.rand_like(x) + random.random())
     model.register_buffer("total", torch.zeros(4))
     twin, x = unhooked(hook(model, fallback=True)), rand()
     with caplog.at_level(logging.INFO, "monai_trt"):
         for seed in range(3):
-            assert_same(*[(torch.manual_seed(seed), module(x))[1] for module in (model, twin)])
+            assert_same(*[(random.seed(seed), torch.manual_seed(seed), module(x))[2] for module in (model, twin)])
     assert caplog.text.count("Exporting Net") == 1 and record(model, "linear").engine_calls == 3
 
 
@@ -79,6 +80,18 @@ def test_no_engine_is_loaded_while_another_builds(hook, monkeypatch, start, veri
     assert model.stem._trt_compiler.engine and model.blocks[0].linear._trt_compiler.engine
     check(model, rand(), _engines=3)
     assert len(loaded) == 3
+
+
+def test_a_part_that_returns_a_view_stays_in_pytorch(hook):
+    def forward(self, x):
+        y = self.linear(x if x.sum() > 0 else -x)
+        self.flatten(y).mul_(2)
+        return y
+
+    model = Net(forward)
+    model.flatten = nn.Sequential(nn.Flatten(0))
+    check(hook(model, fallback=True), rand())
+    assert "view" in record(model, "flatten").reason
 
 
 def test_prepare_finds_every_shape_of_a_submodule(hook):

@@ -116,6 +116,28 @@ def test_backward_through_an_engine_raises(hook):
         attached.mul_(2).sum().backward()
 
 
+def test_backward_raises_for_a_trainable_attribute_too(hook):
+    model = Net(lambda self, x: x * self.gain).requires_grad_(False)
+    model.gain = rand(4).requires_grad_()
+    with pytest.raises(RunError, match="no gradients"):
+        hook(model)(rand()).sum().backward()
+
+
+def test_a_conversion_is_noticed_while_the_old_weights_are_held(hook):
+    model = hook(nn.Sequential(*(nn.Linear(4, 4) for _ in range(40))))
+    check(model, rand())
+    held = model.state_dict()
+    check(model.bfloat16().float(), rand())
+    assert record(model).builds == 2 and not torch.equal(held["0.bias"], model[0].bias)
+
+
+def test_functional_call(hook):
+    model, x, bias = hook(Net()), rand(), {"linear.bias": rand(4)}
+    assert_same(*(torch.func.functional_call(module, bias, x) for module in (model, unhooked(model))))
+    check(model, x)
+    assert record(model).engine_calls == 2
+
+
 def test_forward_hooks_on_children_are_run(hook, caplog):
     model, x = hook(Net()), rand()
     before = check(model, x)

@@ -1,4 +1,5 @@
 import enum
+import functools
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 
@@ -6,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from monai.data import MetaTensor, list_data_collate, set_track_meta
+from monai.utils import deprecated_arg
 
 from monai_trt import ExportError, OptionError, release
 from tests.helpers import DEVICE, Net, assert_same, check, rand, record, unhooked
@@ -163,6 +165,8 @@ def test_metadata_can_be_switched_off(hook):
 def test_metadata_is_never_frozen(hook):
     with pytest.raises(ExportError, match="reads a MetaTensor's metadata"):
         hook(Net(lambda self, x: self.linear(x) * x.meta["scale"]))(_image(2))
+    with pytest.raises(ExportError, match="changes or reads"):
+        hook(Net(lambda self, x: setattr(y := x + 1, "meta", {}) or y))(_image(2))
     with pytest.raises(ExportError, match="slice of a batched MetaTensor"):
         hook(Net(lambda self, x: self.linear(x[1])))(list_data_collate([_image(1), _image(2)]))
 
@@ -191,3 +195,44 @@ def test_output_lists_and_names(hook):
     for wrong in ({"output_names": ["a"]}, {"output_lists": [[2]]}):
         with pytest.raises(OptionError, match="the model returns 5"):
             hook(unhooked(model), fallback=True, **wrong)(x)
+
+
+def _scaling(function):
+    @functools.wraps(function)
+    def wrapper(self, x, scale=1.0, **named):
+        return function(self, x, **named) * scale
+
+    return wrapper
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_decorator_sees_the_call_as_it_was_spelled(hook):
+    def forward(self, x, bias=0.0, old=None):
+        return self.linear(x) + bias
+
+    x = rand()
+    assert_same(hook(scaled := Net(_scaling(forward)))(x, bias=2.0), forward(scaled, x, 2.0))
+    renamed = Net(deprecated_arg("old", since="0.1", new_name="bias")(forward))
+    check(hook(renamed, input_profiles=[{"x": [[1, 4], [2, 4], [3, 4]]}]), x, old=3)
+    check(renamed, rand(3, 4), old=3)
+    check(renamed, x=x)
+    assert (record(scaled).engine_calls, record(renamed).builds) == (1, 2)
+
+
+def test_a_float_whose_type_is_tested(hook):
+    model = hook(Net(lambda self, x, t: self.linear(x) + (t if torch.is_tensor(t) else t / 1000)))
+    for t in (0.0, 500.0):
+        check(model, rand(), t)
+
+
+def test_float64_is_pointed_out(hook, caplog):
+    check(hook(Net().double()), rand(dtype=torch.float64))
+    assert "float64 input is computed in fp32" in caplog.text
+
+
+def test_data_and_padding_masks(hook):
+    def forward(self, x, mask):
+        return F.scaled_dot_product_attention(x, x.data, self.linear(x), mask)
+
+    mask = torch.arange(6, device=DEVICE).expand(2, 1, 1, 6) < 4
+    check(hook(Net(forward), precision="fp16"), rand(2, 3, 6, 4), mask, _tolerance=2e-2)

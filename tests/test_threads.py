@@ -1,6 +1,7 @@
 import gc
+import random
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import torch
 
@@ -17,6 +18,14 @@ def test_threads_build_once_and_get_their_own_results(tmp_path):
     for (model, x), result in zip(jobs, results, strict=True):
         assert_same(result, model.orig_forward(x))
     assert [(record(model).builds, record(model).engine_calls) for model in models] == [(1, 200)] * 2
+
+
+def test_another_thread_may_draw_random_numbers_during_a_build(hook):
+    with ThreadPoolExecutor(1) as threads:
+        building = threads.submit(check, hook(Net()), rand())
+        while not wait([building], timeout=0.001).done:
+            random.random()
+    building.result()
 
 
 def test_calls_leak_no_objects_and_a_deleted_model_frees_its_engine(hook):

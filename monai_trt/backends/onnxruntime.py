@@ -23,7 +23,7 @@ class OnnxRuntime:
         return "fp32"
 
     def target(self, precision: str) -> Target:
-        return Target(23, ("constants",))
+        return Target(21, ("constants",))  # its Attention, of opset 23, cannot broadcast a padding mask
 
     def environment(self) -> dict[str, str]:
         return {"onnxruntime": ort.__version__}

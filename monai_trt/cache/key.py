@@ -19,6 +19,7 @@ KEY_PATTERN = "[0-9a-f]{32}"
 _OPTIONS = (
     "precision",
     "hoist",
+    "is_part",
     "input_names",
     "build_args",
     "input_profiles",

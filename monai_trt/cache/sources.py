@@ -25,7 +25,9 @@ class Sources:
         self._ran: dict[CodeType, str] = {}
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self) -> Iterator[set[str]]:
+        """Gives the names that the recorded code mentions."""
+
         def on_call(frame: FrameType, *_: Any) -> None:
             name = frame.f_globals.get("__name__")
             if name not in ignored and frame.f_code not in self._ran:
@@ -34,12 +36,14 @@ class Sources:
                 elif _called_by_model(frame):
                     self._ran[frame.f_code] = str(name)
                     self._namespaces[str(name)] = frame.f_globals
+                    mentioned.update(frame.f_code.co_names)
 
         ignored: set[str | None] = set()
+        mentioned: set[str] = set()
         previous = sys.gettrace()
         sys.settrace(on_call)
         try:
-            yield
+            yield mentioned
         finally:
             sys.settrace(previous)
 

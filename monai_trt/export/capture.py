@@ -108,7 +108,7 @@ class _Flat(nn.Module):
                 leaves[index] = tensor.clone() if index in written or call.family.leaves[index] is None else tensor
             args, kwargs = call.arguments(with_metadata(leaves, call))
             flatten = tree.Flattener()
-            with _GuardedSqueeze():
+            with _Substitutions():
                 returns = flatten(twin.forward(*args, **kwargs))
             results = [*_matched(probe.returns, returns, flatten.leaves).values(), *(leaves[i] for i in written)]
             return tuple(
@@ -137,11 +137,14 @@ def _matched(expected: tree.Tree, actual: tree.Tree, leaves: list[Any]) -> dict[
     raise ExportError("forward() returns another structure when it is exported than when it is called.")
 
 
-class _GuardedSqueeze(TorchFunctionMode):
-    """torch assumes that a dynamic size is not squeezed away, and does not record that it did."""
+class _Substitutions(TorchFunctionMode):
+    """Stands in for the two things that torch.export gets wrong."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]  # it would take the result for a constant
+            return args[0].detach()
+        # It assumes that a dynamic size is not squeezed away, and does not record that it did.
         if func in (torch.squeeze, torch.Tensor.squeeze) and args and args[0].ndim:
             tensor, *given = args
             asked = torch.utils._pytree.tree_leaves([given, kwargs]) or range(tensor.ndim)

@@ -10,6 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..contents import Contents
+from ..randomness import GlobalRandomState
+
+_RANDOM_NAMES = {"random", *random.__all__, *np.random.__all__}
 
 
 class Effects(TorchDispatchMode):
@@ -20,7 +23,7 @@ class Effects(TorchDispatchMode):
     def __init__(self, twin: nn.Module, inputs: list[Any]) -> None:
         super().__init__()
         self.written_inputs: set[int] = set()
-        self._twin, self._before, self._generators = twin, Contents(twin), _generator_states()
+        self._twin, self._before, self._generators = twin, Contents(twin), GlobalRandomState()
         self._inputs = {_storage(leaf): index for index, leaf in enumerate(inputs) if isinstance(leaf, torch.Tensor)}
         self._state = {_storage(tensor): path for path, tensor in self._before.tensors.items()}
         self._modes = [module.training for module in self._before.modules]
@@ -49,12 +52,14 @@ class Effects(TorchDispatchMode):
         elif not isinstance(tensor, torch._subclasses.FakeTensor):
             self._found.append("writes into a tensor outside the module")
 
-    def unrepeatable(self) -> str | None:
+    def unrepeatable(self, names: set[str]) -> str | None:
         """The first effect that an engine cannot have, as the end of a sentence about forward()."""
+        # Another thread may be the one that draws, so forward() must at least name a way to do so.
+        if not names.isdisjoint(_RANDOM_NAMES) and GlobalRandomState() != self._generators:
+            self._generators.restore()
+            return "draws random numbers from Python or NumPy"
         if self._found:
             return self._found[0]
-        if _generator_states() != self._generators:
-            return "draws random numbers from Python or NumPy"
         before, after = self._before, Contents(self._twin)
         changed = [
             path for path in before.outline | after.outline if before.outline.get(path) != after.outline.get(path)
@@ -78,10 +83,9 @@ def _draws(schema: Any, values: dict[str, Any]) -> bool:
     return all(values[name] for name in ("dropout_p", "dropout", "train", "training") if values.get(name) is not None)
 
 
-def _generator_states() -> tuple[Any, ...]:
-    _, keys, *position = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), position
-
-
 def _readable(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part not in ("", "_modules", "_buffers", "_parameters"))
+    return ".".join(
+        part
+        for part in path.removesuffix(".layout").split(".")
+        if part not in ("", "_modules", "_buffers", "_parameters")
+    )

@@ -26,12 +26,12 @@ class FakeMetaTensor(MetaTensor):
         self.plain, self.source, self._is_batch = plain, source, is_batch
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_meta", "_applied_operations", "_pending_operations", "_spatial_ndim"):
-            raise ExportError(
-                "forward() reads a MetaTensor's metadata, which an engine would freeze. "
-                "Pass the values that it needs as tensors."
-            )
+        _refuse_metadata(name)
         raise AttributeError(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _refuse_metadata(name)
+        super().__setattr__(name, value)
 
     def as_tensor(self) -> torch.Tensor:
         return self.plain
@@ -56,6 +56,14 @@ class FakeMetaTensor(MetaTensor):
             return first if value is first.plain else cls(value, source, first.is_batch)
 
         return result if isinstance(result, torch.Size) else tree_map(wrap, result)
+
+
+def _refuse_metadata(name: str) -> None:
+    if name in ("_meta", "_applied_operations", "_pending_operations", "_spatial_ndim"):
+        raise ExportError(
+            "forward() changes or reads a MetaTensor's metadata, which an engine would drop or freeze. "
+            "Pass the values that it needs as tensors."
+        )
 
 
 def with_metadata(leaves: list[Any], call: Call) -> list[Any]:

@@ -28,10 +28,11 @@ class Probe:
     returns: tree.Tree
     outputs: tuple[Output, ...]  # the returned tensors, then the inputs that forward() wrote into
     steering: frozenset[int]  # the floats that cannot be engine inputs
+    returns_views: bool  # of its inputs, or of each other
 
 
 def probe(module: nn.Module, call: Call, recording: Any) -> Probe:
-    """`recording` makes a context that is entered around forward()."""
+    """`recording` makes a context around forward(), which gives the names that the user's code mentions."""
     with quiet():
         try:
             return _run(module, call, recording(), gradients=True)
@@ -47,7 +48,8 @@ def faked(module: nn.Module, call: Call, gradients: bool = False) -> Iterator[tu
     def fake(tensor: torch.Tensor) -> torch.Tensor:
         with mode:
             made = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        return made.requires_grad_(gradients and isinstance(tensor, nn.Parameter) and tensor.is_floating_point())
+        trainable = isinstance(tensor, nn.Parameter) or tensor.requires_grad
+        return made.requires_grad_(gradients and trainable and tensor.is_floating_point())
 
     with torch.inference_mode(False), torch.set_grad_enabled(gradients):
         twin = adapt(make_twin(module, fake))
@@ -71,19 +73,20 @@ def _run(module: nn.Module, call: Call, recording: AbstractContextManager[Any], 
         before = _layout((args, kwargs))
         effects = Effects(twin, inputs)
         try:
-            with effects, WatchFloats(), recording:
+            with effects, WatchFloats(), recording as names:
                 result = twin.forward(*args, **kwargs)
         except ExportError:
             raise
         except Exception as error:
             raise export_error(error, twin) from error
-        effect = effects.unrepeatable()
+        effect = effects.unrepeatable(names)
         if not effect and _layout((args, kwargs)) != before:
             effect = "changes a list, a dict or the shape of a tensor that it was given"
     if effect and call.family.training and not effect.startswith("changes"):
         raise NeedsPyTorch(f"forward() {effect} in training mode. Call .eval() to use an engine.")
     if effect:
-        raise ExportError(f"forward() of {type(module).__name__} {effect}, which an engine would drop or freeze.")
+        cure = " If that only fills a cache, call orig_forward() once first." if "attribute" in effect else ""
+        raise ExportError(f"forward() of {type(module).__name__} {effect}, which an engine would drop or freeze.{cure}")
 
     flatten = tree.Flattener()
     try:
@@ -97,7 +100,10 @@ def _run(module: nn.Module, call: Call, recording: AbstractContextManager[Any], 
     if not tensors:
         raise ExportError(f"forward() of {type(module).__name__} returns no tensor, so an engine has nothing to do.")
     outputs = tuple(_output(index, tensor, into, call, gradients) for index, (tensor, into) in enumerate(tensors))
-    return Probe(returns, outputs, frozenset(steering))
+    given = {id(storage := leaf.untyped_storage()): storage for leaf in inputs if isinstance(leaf, torch.Tensor)}
+    returned = [without_metadata(tensor).untyped_storage() for tensor in flatten.leaves]
+    views = len(given.keys() | set(map(id, returned))) < len(given) + len(returned)
+    return Probe(returns, outputs, frozenset(steering), views)
 
 
 def _layout(arguments: Any) -> Any:

@@ -12,6 +12,11 @@ from tests.helpers import Net, check, rand, record
 GAIN = 2
 
 
+def _with_gain(config, gain):
+    config.gain = gain
+    return config
+
+
 def seeded(function=None, **attributes):
     torch.manual_seed(0)
     model = Net(function)
@@ -31,6 +36,9 @@ def seeded(function=None, **attributes):
         lambda n: [torch.relu, torch.tanh][n],
         lambda n: [lambda x: x + 1, lambda x: x + 2][n],
         lambda n: [True, 1][n],
+        lambda n: [torch.nn.functional.max_pool1d, torch.nn.functional.adaptive_max_pool1d][n],
+        lambda n: _with_gain(type("Config", (dict,), {})(), n),
+        lambda n: _with_gain(type("Config", (), {"__slots__": ("gain",)})(), n),
     ],
 )
 def test_attributes_are_in_the_key(make):
