@@ -1,7 +1,6 @@
 """Generate CT volumes from a label map with MAISI."""
 
 import argparse
-import os
 from dataclasses import fields
 from pathlib import Path
 
@@ -26,16 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from torch import OutOfMemoryError
 
+    from monai_trt.cache.store import user_cache
     from monai_trt.maisi.errors import MaisiError
     from monai_trt.maisi.job import Settings
     from monai_trt.maisi.pipeline import generate
 
-    args.cache = args.cache or _default_cache()
+    args.cache = args.cache or user_cache()
     try:
         generate(Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)}))
     except (MaisiError, OutOfMemoryError) as error:
         raise CommandError(error) from error
-
-
-def _default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "monai-trt"

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import torch
 from monai.bundle import verify_net_in_out
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -24,7 +25,8 @@ def test_maisi_with_its_overlay_gives_the_volume_of_generate(bundle):
     assert bundle.cli("generate", "--output", "eager", "--eager", "--steps", 2).code == 0
     expected = voxels("eager/image_0.nii.gz")
     assert expected.std() > 10
-    np.testing.assert_allclose(voxels("output/image_0.nii.gz"), expected, atol=0.1)
+    hounsfield = 20 if torch.cuda.is_available() else 0.1  # fp16 on a GPU
+    np.testing.assert_allclose(voxels("output/image_0.nii.gz"), expected, atol=hounsfield)
 
 
 def test_segmentation_gives_the_same_labels_without_its_handler(bundle):

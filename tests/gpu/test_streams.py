@@ -45,6 +45,13 @@ def test_a_call_does_not_wait_for_the_gpu(hook, caplog, use_cuda_graph):
     assert (model._trt_compiler.engine._replay is not None) == use_cuda_graph and not warnings_in(caplog)
 
 
+def test_a_new_shape_on_a_thread_that_has_not_used_the_gpu(hook):
+    model, x = hook(Net(), dynamic_batchsize=[1, 2, 4]), rand(3, 4)
+    check(model, rand())
+    with ThreadPoolExecutor(1) as threads:
+        assert_same(threads.submit(model, x).result(), model.orig_forward(x))
+
+
 def test_inside_the_callers_own_cuda_graph(hook):
     model, x = hook(Net(), precision="fp16"), rand()
     check(model, x, _tolerance=2e-2)

@@ -8,6 +8,7 @@ import torch
 from ...options import Profile
 from ...target import Target
 from .build import build_plan
+from .device import on_device
 from .engine import TrtEngine
 from .library import trt
 
@@ -45,9 +46,9 @@ class TensorRT:
         self, model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Any
     ) -> bytes:
         torch.cuda.empty_cache()  # the builder cannot use what torch has reserved
-        with torch.cuda.device(self._device):
+        with on_device(self._device):
             return build_plan(model, precision, profiles, build_args, log)
 
     def load(self, plan: bytes, kernels: bytes | None, cuda_graph: bool) -> TrtEngine:
-        with torch.cuda.device(self._device):
+        with on_device(self._device):
             return TrtEngine(plan, kernels, self._device, cuda_graph)

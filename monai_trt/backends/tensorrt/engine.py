@@ -9,6 +9,7 @@ import torch
 
 from ...errors import RunError, ShapeError
 from .cuda_graph import Replay
+from .device import on_device
 from .library import IS_RTX, LOG, trt
 
 _ALIGNMENT = 256
@@ -43,7 +44,6 @@ class TrtEngine:
         self._device = device
         with _lock:
             self._stream = _stream(device)
-        torch.cuda.current_stream().query()  # makes the device's context current on this thread
         free, _ = torch.cuda.mem_get_info()
         if free < 2 * len(plan) + 2**30:  # TensorRT allocates the weights itself
             torch.cuda.empty_cache()
@@ -86,12 +86,12 @@ class TrtEngine:
         if self._kernels is None or (self._kernels_fit and len(self._settings_seen) <= self._settings_saved):
             return None
         self._kernels_fit, self._settings_saved = True, len(self._settings_seen)
-        with torch.cuda.device(self._device):
+        with on_device(self._device):
             serialized = self._kernels.serialize()
         return None if serialized is None else bytes(serialized)
 
     def __call__(self, inputs: dict[str, torch.Tensor], profile: int) -> dict[str, torch.Tensor]:
-        with torch.cuda.device(self._device):
+        with on_device(self._device):
             feeds = [_bindable(inputs[name], self._dtypes[name]) for name in self._inputs]
             if (setting := (profile, [feed.shape for feed in feeds])) != self._setting:
                 self._configure(*setting)
