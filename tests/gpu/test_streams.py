@@ -1,3 +1,4 @@
+import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -38,6 +39,7 @@ def test_a_call_does_not_wait_for_the_gpu(hook, caplog, use_cuda_graph):
     )
     for _ in range(3):
         check(model, x, 2.0, _tolerance=2e-2)
+    gc.collect()  # freeing an earlier test's engine does wait
     torch.cuda.synchronize()
     torch.cuda._sleep(4_000_000_000)
     model(x, 3.0)
