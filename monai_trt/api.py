@@ -14,7 +14,7 @@ from .errors import OptionError, unknown
 from .hook import Hook, build_all, hooks_under, set_up_all
 from .log import Log
 from .options import parse_options
-from .signature import check_input_names, read_call, read_signature
+from .signature import check_input_names, device_of, read_call, read_signature
 from .tally import Status
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -79,8 +79,7 @@ def prepare(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
         raise OptionError("No module under this model is hooked. Call trt_compile() before prepare().")
     for hook in hooks.values():
         hook.unload()
-    device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
-    call = read_call(read_signature(model.forward), args, kwargs, device, (), lenient=True)
+    call = read_call(read_signature(model.forward), args, kwargs, device_of(model), (), lenient=True)
     build_all([(hooks[""], call)] if "" in hooks else discovery.find_calls(model, call, hooks))
     set_up_all(model)
 

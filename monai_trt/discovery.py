@@ -11,7 +11,7 @@ from .eager import bypass_hooks, rehearse
 from .errors import NeedsPyTorch, TrtCompileError
 from .export import faked, quiet
 from .regroup import regroup
-from .signature import Call, read_call, read_signature
+from .signature import Call, device_of, read_call, read_signature
 from .twin import scratch_twin
 
 
@@ -59,7 +59,7 @@ class _Recorder:
 
     def _recording(self, part: nn.Module, hook: Any) -> Any:
         forward, signature = part.forward, read_signature(hook.original)
-        device = next((weight.device for weight in part.parameters()), torch.device("cpu"))
+        device = device_of(part)
 
         def record(*args: Any, **kwargs: Any) -> Any:
             if self._inside:

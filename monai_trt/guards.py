@@ -3,7 +3,6 @@
 import gc
 import weakref
 from functools import cached_property
-from itertools import chain
 from operator import attrgetter, is_, itemgetter
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from .contents import Contents
 from .errors import NeedsPyTorch
+from .signature import device_of
 
 _version, _training = attrgetter("_version"), itemgetter("training")
 _values = gc.get_referents  # of many dicts in one call, several times faster than chaining them
@@ -34,8 +34,7 @@ class Snapshot:
         tensors = [tensor for tensor in self.contents.tensors.values() if not nn.parameter.is_lazy(tensor)]
         self.parameters = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) or tensor.requires_grad]
         self.structure = modules, [(type(tensor), tensor.shape, tensor.dtype) for tensor in tensors]
-        weights = chain(module.parameters(), module.buffers())
-        self.device = next((t.device for t in weights if t.device.type != "cpu"), torch.device("cpu"))
+        self.device = device_of(module)
 
         self._hooks = [hooks for m in modules[1:] for hooks in (m._forward_hooks, m._forward_pre_hooks)]
         self._weight_slots = [slot for m in modules for slot in (m._parameters, m._buffers)]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -136,6 +137,12 @@ def read_signature(forward: Callable[..., Any]) -> inspect.Signature:
     names = [name for name in positional if name not in outer.parameters]
     leading = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY, default=_ABSENT) for name in names]
     return outer.replace(parameters=[*leading, *parameters])
+
+
+def device_of(module: torch.nn.Module) -> torch.device:
+    """The accelerator that holds its weights, or the CPU."""
+    weights = chain(module.parameters(), module.buffers())
+    return next((weight.device for weight in weights if not weight.is_cpu), _CPU)
 
 
 def read_call(

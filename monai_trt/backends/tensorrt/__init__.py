@@ -5,22 +5,13 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from ...export.rewrites import REWRITES
 from ...options import Profile
 from ...target import Target
 from .build import build_plan
 from .device import on_device
 from .engine import TrtEngine
 from .library import trt
-
-_REWRITES = (
-    "constants",
-    "transposed_convolution",
-    "transposed_convolution_3",
-    "nearest_into_convolution",
-    "linear_into_convolution",
-    "linear_upsampling",
-    "nearest_upsampling",
-)
 
 
 class TensorRT:
@@ -37,7 +28,7 @@ class TensorRT:
         halves = (torch.float16, torch.bfloat16)
         if precision == "fp32":  # it has no fused attention, and is chosen for accuracy, not speed
             return Target(21, ("constants",), halves)
-        return Target(23 if hasattr(trt, "IAttention") else 21, _REWRITES, halves)
+        return Target(23 if hasattr(trt, "IAttention") else 21, tuple(REWRITES), halves)
 
     def environment(self) -> dict[str, str]:
         return {trt.__name__: trt.__version__, "gpu": torch.cuda.get_device_name(self._device)}
