@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Sets up an environment and generates a CT volume. Arguments go to `monai-trt generate`.
+# The default model is a toy, trained on phantoms: docs/accuracy.md describes it.
 # With a GPU it installs TensorRT-RTX; TENSORRT=tensorrt chooses classic TensorRT instead.
 set -euo pipefail
 source "$(dirname "$0")/scripts/environment.sh"
@@ -8,5 +9,8 @@ if nvidia-smi -L >/dev/null 2>&1; then
     enter_environment "${TENSORRT:-rtx}"
 else
     enter_environment ""
+fi
+if [[ " $* " != *" --model"* ]]; then
+    echo "The default model is a toy, trained on a torso of ellipsoids. Its image is not real anatomy." >&2
 fi
 exec python -m monai_trt generate --output output "$@"

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 DEFINITION = read_definition("demo")
 CT = 1  # MAISI's class label for this modality
 HU_LOW, HU_SPAN = -1000, 2000  # the networks' images span 0..1
-LATENT_NOISE = 0.15  # of the latent's deviation; the decoder learns to forgive what so small a UNet leaves behind
+LATENT_NOISE = 0.08  # of the latent's deviation; the decoder learns to forgive what so small a UNet leaves behind
 ORGAN_WEIGHT = 4.0  # organs are a tenth of the voxels, and most of the interest
 CHUNK = 16  # phantoms at a time outside training steps
 
@@ -173,17 +173,17 @@ def fit(demo: Demo, labels: torch.Tensor, images: torch.Tensor, seconds: float, 
         chosen = pick(image_batch)
         return decoding_loss(sampled[chosen], chosen)
 
-    losses = {"autoencoder": train("autoencoder", autoencoder.parameters(), autoencoder_loss, 0.33 * seconds, 4e-3)}
+    losses = {"autoencoder": train("autoencoder", autoencoder.parameters(), autoencoder_loss, 0.35 * seconds, 4e-3)}
 
     with torch.no_grad():
         encoded = torch.cat([autoencoder.encode(chunk)[0] for chunk in images.split(CHUNK)])
     demo.scale_factor = 1 / encoded.std().item()
     flow_weights = [*demo.controlnet.parameters(), *demo.diffusion_unet.parameters()]
-    losses["flow"] = train("flow", flow_weights, flow_loss, 0.55 * seconds, 4e-3)
+    losses["flow"] = train("flow", flow_weights, flow_loss, 0.45 * seconds, 4e-3)
 
     # Sampled latents differ from encoded ones in ways that the decoder can learn to undo.
     sampled = torch.cat([demo.denoise(chunk) for chunk in labels.split(CHUNK)])
-    losses["decoder"] = train("decoder", autoencoder.decoder.parameters(), decoder_loss, 0.12 * seconds, 1e-3)
+    losses["decoder"] = train("decoder", autoencoder.decoder.parameters(), decoder_loss, 0.2 * seconds, 2e-3)
     return losses
 
 
