@@ -1,37 +1,71 @@
-"""Generate CT volumes from a label map with MAISI."""
+"""Generate CT and MR volumes, and their labels, with MAISI."""
 
 import argparse
 from dataclasses import fields
-from pathlib import Path
 
 from monai_trt.cli.errors import CommandError
+from monai_trt.errors import ReferenceMemoryError
+
+_XYZ = ("X", "Y", "Z")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, xyz = parser.add_argument, ("X", "Y", "Z")
-    add("--output", type=Path, required=True, metavar="DIR", help="folder for the volumes, previews and report.json")
-    add("--model", default="demo", metavar="demo|rflow", help="a small MAISI, or the published one (default: demo)")
-    add("--weights", type=Path, metavar="DIR", help="folder of the published checkpoints (default: random weights)")
-    add("--mask", type=Path, metavar="FILE", help="label map, .nii or .nii.gz (default: a phantom)")
-    add("--size", type=int, nargs=3, metavar=xyz, help="in voxels (default: the mask's, or the model's)")
-    add("--spacing", type=float, nargs=3, metavar=xyz, help="in mm (default: covers the mask, or the model's)")
-    add("--steps", type=int, metavar="N", help="denoising steps (default: the model's)")
+    add = parser.add_argument_group("the run").add_argument
+    add("--output", required=True, metavar="DIR", help="folder for the volumes, previews and report.json")
     add("--seed", type=int, default=0, metavar="N", help="seed of the first sample; the rest count up (default: 0)")
     add("--samples", type=int, default=1, metavar="N", help="number of volumes (default: 1)")
-    add("--cache", type=Path, metavar="DIR", help="folder for engines (default: monai-trt in the user's cache folder)")
+
+    add = parser.add_argument_group("the model").add_argument
+    models = "demo (a toy; the default), rflow, ddpm, rflow-mr, rflow-mr-brain, or a network config in JSON"
+    add("--model", default="demo", metavar="NAME|CONFIG", help=models)
+    add("--weights", metavar="DIR", help="folder of the published checkpoints (default: random weights, or the toy's)")
+    add("--download", action="store_true", help="fetch missing checkpoints from Hugging Face")
+
+    add = parser.add_argument_group("the mask (default: a phantom)").add_argument
+    add("--mask", metavar="FILE|DIR", help="a label map, .nii or .nii.gz, or a folder of them")
+    add("--anatomy-size", type=_size, nargs="+", metavar="NAME=SIZE", help="generate masks, as in liver=0.5")
+    add("--mask-steps", type=int, metavar="N", help="denoising steps for a generated mask (default: 1000)")
+    add("--image-only", action="store_true", help="use no mask and no ControlNet, and write no labels")
+    add("--anatomy", nargs="+", metavar="NAME", help="write only these labels, numbered from 1 in this order")
+
+    add = parser.add_argument_group("the image").add_argument
+    add("--size", type=int, nargs=3, metavar=_XYZ, help="in voxels (default: the mask's, or the model's)")
+    add("--spacing", type=float, nargs=3, metavar=_XYZ, help="in mm (default: covers the mask, or the model's)")
+    add("--modality", metavar="NAME", help="such as ct, mri_t1 or mri_flair (default: the model's)")
+    add("--region", nargs=2, metavar=("TOP", "BOTTOM"), help="for ddpm: head, chest, abdomen or pelvis")
+    add("--guidance", type=float, metavar="SCALE", help="classifier-free guidance; 0 is off (default: the model's)")
+    add("--steps", type=int, metavar="N", help="denoising steps (default: the model's)")
+    add("--retries", type=int, metavar="N", help="after a failed quality check (default: 2 with given weights, else 0)")
+
+    add = parser.add_argument_group("memory and speed").add_argument
+    add("--tile", type=int, nargs=3, metavar=_XYZ, help="the decoder's window, in latent voxels (default: by size)")
+    add("--overlap", type=float, metavar="FRACTION", help="shared by neighbouring tiles (default: by size)")
+    add("--max-memory", type=float, metavar="GB", help="GPU memory to stay within, with smaller tiles if need be")
+    add("--cache", metavar="DIR", help="folder for engines (default: monai-trt in the user's cache folder)")
     add("--eager", action="store_true", help="run in plain PyTorch, with the same weights and noise")
 
 
 def run(args: argparse.Namespace) -> None:
     from torch import OutOfMemoryError
 
-    from monai_trt.cache.store import user_cache
-    from monai_trt.maisi.errors import MaisiError
-    from monai_trt.maisi.job import Settings
-    from monai_trt.maisi.pipeline import generate
+    from monai_trt.maisi import MaisiError, Sampler, generate
+    from monai_trt.maisi.settings import Settings
 
-    args.cache = args.cache or user_cache()
+    settings = {field.name: getattr(args, field.name) for field in fields(Settings)}
+    settings["anatomy_size"] = dict(args.anatomy_size or ())
+    if len(settings["anatomy_size"]) < len(args.anatomy_size or ()):
+        raise CommandError("--anatomy-size names an organ twice")
     try:
-        generate(Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)}))
-    except (MaisiError, OutOfMemoryError) as error:
+        generate(Sampler(**settings), args.output, seed=args.seed, samples=args.samples)
+    except MaisiError as error:
         raise CommandError(error) from error
+    except (OutOfMemoryError, ReferenceMemoryError) as error:
+        raise CommandError("out of memory. Set --max-memory to what the GPU has, or take a smaller --tile") from error
+
+
+def _size(text: str) -> tuple[str, float]:
+    name, _, size = text.rpartition("=")
+    try:
+        return name, float(size)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=SIZE, as in liver=0.5 or hepatic_tumor=0.2") from None

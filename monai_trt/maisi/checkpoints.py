@@ -13,38 +13,34 @@ from monai.data import MetaTensor
 from monai.utils import MetaKeys, SpaceKeys, TraceKeys
 from torch import nn
 
-from monai_trt.maisi.definitions import Definition
 from monai_trt.maisi.errors import MaisiError, first_line
 
 logger = logging.getLogger(__name__)
 
 
-def load_checkpoints(networks: nn.Module, definition: Definition, folder: Path) -> float:
-    """Replace every weight of the three networks, or raise. Returns the scale factor of the latent."""
-    unet_file, controlnet_file, autoencoder_file = (
-        _find(folder, definition[f"trained_{name}_path"]) for name in ("diffusion", "controlnet", "autoencoder")
-    )
-    unet, controlnet, autoencoder = map(networks.get_submodule, ("diffusion_unet", "controlnet", "autoencoder"))
-
-    checkpoint = _read(unet_file)
-    _load(unet, _entry(checkpoint, "unet_state_dict", unet_file), unet_file)
-    scale_factor = _scale_factor(checkpoint, unet_file)
-
-    # The ControlNet is trained from a copy of the UNet, and takes from there what its own file leaves out.
-    state = _entry(_read(controlnet_file), "controlnet_state_dict", controlnet_file)
-    _load(controlnet, state, controlnet_file, inherited=unet.state_dict())
-
-    checkpoint = _read(autoencoder_file)
-    _load(autoencoder, checkpoint.get("unet_state_dict", checkpoint), autoencoder_file)
-    return scale_factor
+def load_unet(unet: nn.Module, file: Path) -> float:
+    """Returns the scale factor of the latent that it was trained on."""
+    checkpoint = _read(file)
+    _load(unet, _entry(checkpoint, "unet_state_dict", file), file)
+    return _scale_factor(checkpoint, file)
 
 
-def _find(folder: Path, name: str) -> Path:
+def load_controlnet(controlnet: nn.Module, file: Path, unet: nn.Module) -> None:
+    """It is trained from a copy of the UNet, and takes from there what its own file leaves out."""
+    _load(controlnet, _entry(_read(file), "controlnet_state_dict", file), file, inherited=unet.state_dict())
+
+
+def load_autoencoder(autoencoder: nn.Module, file: Path) -> None:
+    checkpoint = _read(file)
+    _load(autoencoder, checkpoint.get("unet_state_dict", checkpoint), file)
+
+
+def find_checkpoint(folder: Path, name: str) -> Path:
     # The published repositories keep their checkpoints under models/.
-    for file in (folder / name, folder / "models" / name):
+    for file in (folder / name, folder / "models" / Path(name).name, folder / Path(name).name):
         if file.is_file():
             return file
-    raise MaisiError(f"no checkpoint {name} in {folder}")
+    raise MaisiError(f"no checkpoint {name} in {folder}. --download fetches the published ones")
 
 
 def _read(file: Path) -> Mapping[str, Any]:
@@ -98,7 +94,7 @@ def _load(network: nn.Module, state: Any, file: Path, inherited: Mapping[str, to
             problem = f"{key} has shape {tuple(given[key].shape)}, not {tuple(tensor.shape)}"
         else:
             continue
-        raise MaisiError(f"{file} does not fit the model: {problem}. The published weights need --model rflow")
+        raise MaisiError(f"{file} does not fit the model: {problem}. Give the --model that it was trained as")
     network.load_state_dict({key: given[key] for key in wanted})
 
     # NVIDIA's scripts pass over both of these in silence, so the published files may rely on that.

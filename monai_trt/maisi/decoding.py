@@ -1,37 +1,23 @@
-"""From a latent image to Hounsfield units."""
+"""From a latent to what it encodes, a tile at a time."""
 
-from typing import cast
+from typing import Any, cast
 
-import numpy as np
 import torch
 from monai.inferers import sliding_window_inference
 
-from monai_trt.maisi.errors import MaisiError
-from monai_trt.maisi.networks import Networks
-from monai_trt.maisi.sizes import Tiling
-
-HU_RANGE = (-1000.0, 1000.0)
+from monai_trt.maisi.team import shows_progress
+from monai_trt.maisi.tiling import Tiling
 
 
-def decode(networks: Networks, latent: torch.Tensor, tiling: Tiling, progress: bool = False) -> torch.Tensor:
-    """The decoder's image, nominally in 0..1. Every tile has one shape, so one engine serves them all."""
+def decode(autoencoder: Any, latent: torch.Tensor, tiling: Tiling) -> torch.Tensor:
+    """Every tile has one shape, so one engine serves them all. They are blended in the latent's dtype and place."""
 
     def decode_tile(tile: torch.Tensor) -> torch.Tensor:
-        return networks.autoencoder.decode_stage_2_outputs(tile).float()
+        return autoencoder.decode_stage_2_outputs(tile).to(latent.dtype)
 
-    # Tiles are blended in the latent's dtype, and the Gaussian's tails are too small for fp16.
-    latent = latent.float() / networks.scale_factor
     if latent.shape[2:] == tiling.tile:
         return decode_tile(latent)
-    image = sliding_window_inference(
-        latent, tiling.tile, 1, decode_tile, overlap=tiling.overlap, mode="gaussian", progress=progress
+    decoded = sliding_window_inference(
+        latent, tiling.tile, 1, decode_tile, overlap=tiling.overlap, mode="gaussian", progress=shows_progress()
     )
-    return cast(torch.Tensor, image)
-
-
-def to_hounsfield(image: torch.Tensor) -> np.ndarray:
-    # Before clipping, which would hide an infinity.
-    if not image.isfinite().all():
-        raise MaisiError("the networks gave an image that is not finite, so it was not written. Check the weights")
-    low, high = HU_RANGE
-    return (image[0, 0].clamp(0, 1) * (high - low) + low).cpu().numpy()
+    return cast(torch.Tensor, decoded)

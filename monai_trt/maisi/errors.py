@@ -1,10 +1,34 @@
 """The one error that generating raises by itself."""
 
+import difflib
+from collections.abc import Mapping
+from typing import TypeVar
+
+Value = TypeVar("Value")
+
 
 class MaisiError(ValueError):
     """A setting, file or result that cannot be used. The message is complete enough to show alone."""
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in ours."""
     return str(error).partition("\n")[0] or type(error).__name__
+
+
+def check_range(flag: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise MaisiError(f"{flag} must be from {low} to {high}, not {value}")
+
+
+def look_up(flag: str, name: object, table: Mapping[str, Value]) -> Value:
+    """The entry of that name, in any case and with `_` for a space."""
+
+    def plain(text: object) -> str:
+        return str(text).lower().replace("_", " ")
+
+    for known, value in table.items():
+        if plain(known) == plain(name):
+            return value
+    choices = list(table) if len(table) <= 20 else [*difflib.get_close_matches(plain(name), table, cutoff=0), "..."]
+    raise MaisiError(f"{flag} has no {name!r}: choose from {', '.join(choices)}")

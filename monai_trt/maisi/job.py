@@ -1,84 +1,144 @@
 """What the user asked for, checked and completed before anything is built."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+import os
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
+from monai_trt.maisi.anatomy import REGIONS, label_id
+from monai_trt.maisi.anatomy_sizes import check_sizes
 from monai_trt.maisi.definitions import Definition, argument, read_definition
-from monai_trt.maisi.errors import MaisiError
-from monai_trt.maisi.labels import LabelMap, read_label_map, resample
-from monai_trt.maisi.phantom import draw_phantom
-from monai_trt.maisi.sizes import Tiling, check_size, choose_tiling, format_size, latent_size
+from monai_trt.maisi.errors import MaisiError, check_range, look_up
+from monai_trt.maisi.modality import Modality
+from monai_trt.maisi.settings import Settings
+from monai_trt.maisi.sizes import check_size, check_spacing, format_size
 
-_SPACING_RANGE = (0.01, 100.0)  # mm. The UNet takes it times 100, in fp16
-_LAST_SEED = 2**32 - 1  # torch's CPU generator ignores higher bits, so a larger seed would repeat a smaller one
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The flags of `monai-trt generate`. `None` leaves a value to the mask or the model."""
-
-    output: Path
-    cache: Path
-    model: str = "demo"
-    weights: Path | None = None
-    mask: Path | None = None
-    size: Sequence[int] | None = None
-    spacing: Sequence[float] | None = None
-    steps: int | None = None
-    seed: int = 0
-    samples: int = 1
-    eager: bool = False
+_MASK_PARTS = ("diffusion_def", "autoencoder_def", "noise_scheduler", "latent_shape")
+_RETRIES = 2
 
 
 @dataclass(frozen=True)
 class Job:
-    settings: Settings
+    settings: Settings  # with the model's defaults filled in
     definition: Definition
-    labels: LabelMap
-    latent_shape: tuple[int, ...]
-    tiling: Tiling
+    cache: Path
+    weights: Path | None
+    modality: Modality
+    takes_modality: bool
+    takes_region: bool
+    region: tuple[int, int] | None  # if it does not come from each mask
+    anatomy: tuple[int, ...]
     steps: int
-    seeds: range
 
 
-def plan_job(settings: Settings) -> Job:
-    definition = read_definition(settings.model)
-    steps = definition["num_inference_steps"] if settings.steps is None else settings.steps
-    _check_range("--steps", steps, 1, argument(definition, "noise_scheduler", "num_train_timesteps"))
-    _check_range("--samples", settings.samples, 1, _LAST_SEED)
-    _check_range("--seed", settings.seed, 0, _LAST_SEED - settings.samples + 1)
-    if settings.size:
-        check_size(definition, settings.size)
-    if settings.spacing:
-        _check_spacing(settings.spacing)
+def plan_job(asked: dict[str, Any]) -> Job:
+    known = {field.name: field.name for field in fields(Settings)}
+    settings = Settings(**{look_up("Sampler", name, known): value for name, value in asked.items()})
+    definition = read_definition(os.fspath(settings.model))
+    settings = _with_defaults(settings, definition)
+    _check_sources(settings, definition)
+    _check_numbers(settings, definition)
 
-    labels = _label_map(settings, definition)
-    latent = latent_size(definition, labels.size)
-    seeds = range(settings.seed, settings.seed + settings.samples)
+    classes = argument(definition, "diffusion_unet_def", "num_class_embeds")
+    takes_region = bool(argument(definition, "diffusion_unet_def", "include_top_region_index_input"))
+    cache = Path(settings.cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "monai-trt"))
+    weights = Path(settings.weights) if settings.weights else cache / "weights" if settings.download else None
     return Job(
-        settings, definition, labels, (definition["latent_channels"], *latent), choose_tiling(latent), steps, seeds
+        settings=settings,
+        definition=definition,
+        cache=cache,
+        weights=weights,
+        modality=_modality(settings, classes),
+        takes_modality=classes is not None,
+        takes_region=takes_region,
+        region=_region(settings, takes_region),
+        anatomy=_anatomy(settings),
+        steps=settings.steps or 0,
     )
 
 
-def _label_map(settings: Settings, definition: Definition) -> LabelMap:
-    if settings.mask is None:
-        return draw_phantom(settings.size or definition["output_size"], settings.spacing or definition["spacing"])
-    labels = read_label_map(settings.mask)
-    if not settings.size:
-        check_size(definition, labels.size, "the mask's size")
-    labels = resample(labels, settings.size or labels.size, settings.spacing)
-    if not settings.spacing:
-        _check_spacing(labels.spacing, "the mask's spacing")
-    return labels
+def _with_defaults(settings: Settings, definition: Definition) -> Settings:
+    defaults = {
+        "steps": definition["num_inference_steps"],
+        "modality": definition.get("modality", "ct"),
+        "guidance": float(definition.get("cfg_guidance_scale", 0)),
+        # Other weights than the user's would fail the quality check however often they tried.
+        "retries": _RETRIES if settings.weights or settings.download else 0,
+    }
+    if settings.anatomy_size and "mask_generation_noise_scheduler" in definition:
+        defaults["mask_steps"] = argument(definition, "mask_generation_noise_scheduler", "num_train_timesteps")
+    image_only = settings.image_only or "controlnet_def" not in definition
+    unset = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
+    sizes = check_sizes(settings.anatomy_size) if settings.anatomy_size else None
+    return replace(settings, model=os.fspath(settings.model), image_only=image_only, anatomy_size=sizes, **unset)
 
 
-def _check_range(flag: str, value: int, low: int, high: int) -> None:
-    if not low <= value <= high:
-        raise MaisiError(f"{flag} must be from {low} to {high}, not {value}")
+def _check_sources(settings: Settings, definition: Definition) -> None:
+    for name in ("weights", "mask"):
+        if getattr(settings, name) == "":
+            raise MaisiError(f"--{name} is empty: give a path, or leave it out")
+    if settings.mask and settings.anatomy_size:
+        raise MaisiError("--mask gives a mask and --anatomy-size generates one: choose one of them")
+    if settings.image_only and (settings.mask or settings.anatomy_size or settings.anatomy):
+        cause = "--image-only uses no mask" if "controlnet_def" in definition else f"{settings.model} has no ControlNet"
+        raise MaisiError(f"{cause}, so --mask, --anatomy-size and --anatomy do not apply")
+    if settings.anatomy_size and any(f"mask_generation_{part}" not in definition for part in _MASK_PARTS):
+        raise MaisiError(f"{settings.model} has no mask networks for --anatomy-size. Use --model rflow or ddpm")
+    if settings.mask_steps is not None and not settings.anatomy_size:
+        raise MaisiError("--mask-steps applies only to masks generated with --anatomy-size")
+    if settings.download and settings.model == "demo":
+        raise MaisiError("demo has no published weights to download. Add --model rflow")
 
 
-def _check_spacing(spacing: Sequence[float], what: str = "--spacing") -> None:
-    low, high = _SPACING_RANGE
-    if not all(low <= length <= high for length in spacing):
-        raise MaisiError(f"{what} must be from {low:g} to {high:g} mm, not {format_size(spacing)}")
+def _check_numbers(settings: Settings, definition: Definition) -> None:
+    for name, kinds in (("size", int), ("spacing", int | float), ("tile", int)):
+        value = getattr(settings, name)
+        if value is not None and (len(value) != 3 or not all(isinstance(length, kinds) for length in value)):
+            raise MaisiError(f"--{name} takes three {'numbers' if name == 'spacing' else 'integers'}, not {value}")
+    for flag, count, scheduler in (
+        ("--steps", settings.steps, "noise_scheduler"),
+        ("--mask-steps", settings.mask_steps, "mask_generation_noise_scheduler"),
+    ):
+        if count is not None:
+            check_range(flag, count, 1, argument(definition, scheduler, "num_train_timesteps"))
+    check_range("--guidance", settings.guidance or 0, 0, 100)
+    check_range("--retries", settings.retries or 0, 0, 100)
+    check_range("--overlap", settings.overlap or 0, 0, 0.9)
+    check_range("--max-memory", settings.max_memory or 0, 0, math.inf)
+    if settings.size:
+        check_size(definition, settings.size)
+    if settings.tile and min(settings.tile) < 1:
+        raise MaisiError(f"--tile must be positive, not {format_size(settings.tile)}")
+    if settings.spacing:
+        check_spacing(settings.spacing)
+
+
+def _modality(settings: Settings, classes: int | None) -> Modality:
+    modality = Modality.named(str(settings.modality))
+    if classes is not None:
+        check_range("--modality", modality.class_label, 0, classes - 1)
+    elif modality != Modality.named("ct"):
+        raise MaisiError(f"{settings.model} has no modality input and makes plain CT: leave out --modality")
+    elif settings.guidance and settings.image_only:
+        raise MaisiError(f"{settings.model} has no modality input, so --guidance needs a mask")
+    return modality
+
+
+def _region(settings: Settings, takes_region: bool) -> tuple[int, int] | None:
+    if settings.region is None:
+        return (REGIONS["chest"], REGIONS["abdomen"]) if takes_region and settings.image_only else None
+    if not takes_region:
+        raise MaisiError(f"{settings.model} has no body region input: leave out --region, or use --model ddpm")
+    region = [look_up("--region", name, REGIONS) for name in settings.region]
+    if len(region) != 2 or region[0] > region[1]:
+        raise MaisiError(f"--region takes the top and then the bottom, in the order {', '.join(REGIONS)}")
+    return region[0], region[1]
+
+
+def _anatomy(settings: Settings) -> tuple[int, ...]:
+    names = [settings.anatomy] if isinstance(settings.anatomy, str) else settings.anatomy or ()
+    anatomy = tuple(map(label_id, names))
+    if len(set(anatomy)) < len(anatomy):
+        raise MaisiError("--anatomy names a label twice")
+    return anatomy

@@ -60,6 +60,8 @@ def resample(labels: LabelMap, size: Sequence[int], spacing: Sequence[float] | N
     old, new = np.array(labels.size), np.array(size)
     stride = old / new if spacing is None else np.divide(spacing, labels.spacing)
     start = (old - 1) / 2 - stride * (new - 1) / 2
+    if (old == new).all() and (stride == 1).all():
+        return labels
 
     # What lies outside the map reads a border of background.
     voxels = np.pad(labels.voxels, 1)

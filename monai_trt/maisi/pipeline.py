@@ -1,109 +1,130 @@
-"""A whole run: from settings to volumes on disk."""
+"""A whole run: from seeds to volumes on disk."""
 
+import json
 import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import torch
-
-from monai_trt import status, trt_compile
-from monai_trt.maisi.decoding import decode, to_hounsfield
-from monai_trt.maisi.definitions import instantiate
-from monai_trt.maisi.job import Job, Settings, plan_job
-from monai_trt.maisi.networks import Networks
-from monai_trt.maisi.preview import draw_preview
-from monai_trt.maisi.report import Report, device_name
-from monai_trt.maisi.sampling import Condition, denoise, draw_noise
+from monai_trt.maisi.errors import MaisiError, check_range
+from monai_trt.maisi.outputs import Outputs, Record
+from monai_trt.maisi.report import device_name, process_report, whole_report
+from monai_trt.maisi.sampler import Sampler, Volume
+from monai_trt.maisi.sampling import LAST_SEED
+from monai_trt.maisi.settings import PathLike
 from monai_trt.maisi.sizes import format_size
-from monai_trt.maisi.writing import make_folder, write_json, write_picture, write_volume
+from monai_trt.maisi.stopwatch import Stopwatch
+from monai_trt.maisi.team import Team
+from monai_trt.maisi.writing import make_folder, write_json
 
 logger = logging.getLogger(__name__)
 
-
-def generate(settings: Settings) -> None:
-    job = plan_job(settings)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    report = Report(job, device)
-
-    with report.timed("load"):
-        networks = Networks(job.definition, device, settings.weights)
-    make_folder(settings.output)
-    if not settings.eager:
-        _hook(networks, settings.cache / settings.model)
-
-    size, spacing = format_size(job.labels.size), format_size(job.labels.spacing)
-    logger.info("MAISI %s on %s: %s voxels of %s mm", settings.model, device_name(device), size, spacing)
-    if settings.weights is None:
-        logger.warning("The weights are random, so the image shows no anatomy. --weights DIR reads trained ones")
-
-    with torch.no_grad(), torch.autocast("cuda", torch.float16, enabled=device.type == "cuda"):
-        sampler = _Sampler(job, networks, device)
-        logger.info("Warming up" if settings.eager else "Preparing engines: later runs load them from the cache")
-        with report.timed("prepare"):
-            sampler.warm_up()
-        for seed in job.seeds:
-            _sample(sampler, seed, report)
-            # After every sample, so that an interrupted run still describes its files.
-            write_json(settings.output / "report.json", report.content(networks))
-
-    for record in status(networks):
-        calls = f"{record.engine_calls} calls in an engine, {record.fallback_calls} in PyTorch"
-        logger.info(
-            "%s: %s", record.name, f"{calls} ({record.backend}, {record.precision})" if record.backend else calls
-        )
-    logger.info("Done: see %s", settings.output / "report.json")
+_WARNINGS = {
+    "random": "The weights are random, so the image shows no anatomy. --weights DIR or --download gives trained ones",
+    "toy": "This model is a toy, trained on phantoms. --model rflow --download runs the real MAISI",
+}
 
 
-def _hook(networks: Networks, folder: Path) -> None:
-    make_folder(folder)
-    trt_compile(networks.controlnet, str(folder / "controlnet"), {"hoist": ["controlnet_cond"]})
-    trt_compile(networks.diffusion_unet, str(folder / "diffusion_unet"))
-    # Decoding never calls the autoencoder's own forward().
-    trt_compile(networks.autoencoder, str(folder / "autoencoder"), submodule="decoder")
+def generate(sampler: Sampler, output: PathLike, *, seed: int = 0, samples: int = 1) -> dict[str, Any] | None:
+    """Write the volumes of `samples` seeds from `seed` up, except those that `output` already holds.
+
+    Under torchrun, each process writes its share. Returns the report, or `None` in all processes but the first.
+    """
+    check_range("--samples", samples, 1, LAST_SEED)
+    check_range("--seed", seed, 0, LAST_SEED - samples + 1)
+    started, team, watch = time.perf_counter(), Team(), Stopwatch(sampler.device)
+    seeds = team.share(range(seed, seed + samples))
+    with watch.timing("load"):
+        sampler.check(seeds or [seed])
+        make_folder(Path(output))
+        outputs = Outputs(Path(output), sampler)
+        records = [record | {"skipped": True, "seconds": {}} for record in map(outputs.finished, seeds) if record]
+    remaining = sorted(set(seeds) - {record["seed"] for record in records})
+    _announce(sampler, outputs, remaining, len(records), leads=team.rank == 0)
+
+    def own_report() -> dict[str, Any]:
+        return process_report(sampler, watch.seconds | {"total": time.perf_counter() - started}, records)
+
+    def write_report(processes: list[dict[str, Any]]) -> dict[str, Any]:
+        report = whole_report(sampler, {"output": output, "seed": seed, "samples": samples}, processes)
+        write_json(outputs.folder / "report.json", report)
+        return json.loads(json.dumps(report, default=os.fspath))
+
+    try:
+        if remaining and not sampler.job.settings.eager:
+            logger.info("Preparing engines: later runs load them from the cache")
+            with watch.timing("prepare"):
+                sampler.warm_up(remaining[0])
+        _write_samples(sampler, outputs, remaining, records)
+    except BaseException:
+        if records and team.rank == 0:
+            with suppress(MaisiError):  # the first error is the one to show
+                write_report([own_report()])
+        raise
+
+    processes = team.gather(own_report())
+    if team.rank:
+        return None
+    report = write_report(processes)
+    _sum_up(report, outputs.folder)
+    return report
 
 
-class _Sampler:
-    """The stages of one sample, bound to a job."""
+def _write_samples(sampler: Sampler, outputs: Outputs, seeds: Sequence[int], records: list[Record]) -> None:
+    """While one volume is generated, the last is written and the next one's mask is read."""
 
-    def __init__(self, job: Job, networks: Networks, device: torch.device) -> None:
-        self.job, self.networks, self.device = job, networks, device
-        self.dtype = torch.float16 if device.type == "cuda" else torch.float32
-        self.scheduler = instantiate(job.definition, "noise_scheduler")
-        self.condition = Condition.of(job.labels, device, self.dtype)
+    def write(volume: Volume) -> None:
+        started = time.perf_counter()
+        record: Record = outputs.write(volume) | {"skipped": False}
+        record["seconds"]["write"] = time.perf_counter() - started
+        records.append(record)
+        _log_sample(record, outputs.folder, checked=sampler.job.weights is not None or record["attempts"] > 1)
 
-    def warm_up(self) -> None:
-        """One step and one tile: the engines are built and verified on real inputs, outside the samples' times."""
-        x, y, z = self.job.tiling.tile
-        latent = self.denoise(self.job.seeds[0], steps=1, progress=False)
-        decode(self.networks, latent[..., :x, :y, :z], self.job.tiling)
-
-    def denoise(self, seed: int, steps: int, progress: bool = True) -> torch.Tensor:
-        noise = draw_noise(self.job.latent_shape, seed).to(self.device, self.dtype)
-        return denoise(self.networks, self.scheduler, noise, self.condition, steps, progress)
-
-
-def _sample(sampler: _Sampler, seed: int, report: Report) -> None:
-    job = sampler.job
-    seconds: dict[str, float] = {}
-    with report.timed("denoise", seconds):
-        latent = sampler.denoise(seed, job.steps)
-    with report.timed("decode", seconds):
-        image = to_hounsfield(decode(sampler.networks, latent, job.tiling, progress=True))
-    with report.timed("write", seconds):
-        files = _write_sample(job, seed, image)
-    report.samples.append({"seed": seed, **files, "seconds": seconds})
-    times = ", ".join(f"{stage} {value:.2f} s" for stage, value in seconds.items())
-    logger.info("Wrote %s (%s)", job.settings.output / files["image"], times)
+    outputs.tidy(seeds)
+    with ThreadPoolExecutor(1) as writer:  # its exit waits, so no error or interruption loses a finished volume
+        writing: Future[None] | None = None
+        for volume in _volumes(sampler, seeds):
+            if writing:
+                writing.result()
+            writing = writer.submit(write, volume)
+        if writing:
+            writing.result()
 
 
-def _write_sample(job: Job, seed: int, image: np.ndarray) -> dict[str, str]:
-    folder, labels = job.settings.output, job.labels
-    files = {"image": f"image_{seed}.nii.gz", "label": f"label_{seed}.nii.gz", "preview": f"preview_{seed}.png"}
-    caption = f"Synthetic CT from MAISI {job.settings.model}, seed {seed}"
-    if job.settings.weights is None:
-        caption += ": RANDOM WEIGHTS, not anatomy"
-    write_volume(folder / files["label"], labels.voxels, labels.affine)
-    write_picture(folder / files["preview"], draw_preview(image, labels, caption), caption)
-    # Last, so that an image always has its label beside it.
-    write_volume(folder / files["image"], image, labels.affine)
-    return files
+def _volumes(sampler: Sampler, seeds: Sequence[int]) -> Iterator[Volume]:
+    for index, seed in enumerate(seeds):
+        for soon in seeds[index : index + 2]:
+            sampler.masks.fetch(soon)
+        yield sampler.sample(seed)
+
+
+def _announce(sampler: Sampler, outputs: Outputs, remaining: Sequence[int], finished: int, leads: bool) -> None:
+    if leads and remaining:
+        size = format_size(sampler.masks.fetch(remaining[0]).result().size)
+        logger.info("MAISI %s on %s: %s voxels", sampler.job.settings.model, device_name(sampler.device), size)
+    if leads and (warning := _WARNINGS.get(sampler.networks.origin)):
+        logger.warning(warning)
+    if finished:
+        logger.info("Skipping what is already in %s: %d of the samples", outputs.folder, finished)
+    if others := [file for seed in remaining if (file := outputs.files(seed)["image"]).exists()]:
+        logger.warning("Replacing %d of the samples, such as %s: unfinished, or of another run", len(others), others[0])
+
+
+def _log_sample(record: Record, folder: Path, checked: bool) -> None:
+    times = ", ".join(f"{stage} {value:.2f} s" for stage, value in record["seconds"].items())
+    logger.info("Wrote %s (%s)", folder / record["image"], times)
+    if checked and record["outliers"]:
+        medians = ", ".join(f"{organ} {median:.0f} HU" for organ, median in record["outliers"].items())
+        logger.warning("%s failed the quality check (%s). Check the size and spacing", record["image"], medians)
+
+
+def _sum_up(report: dict[str, Any], folder: Path) -> None:
+    for record in report["networks"]:
+        where = f" ({record['backend']}, {record['precision']})" if record["backend"] else ""
+        calls = f"{record['engine_calls']} calls in an engine, {record['fallback_calls']} in PyTorch"
+        logger.info("%s: %s%s", record["name"], calls, where)
+    logger.info("Done: see %s", folder / "report.json")

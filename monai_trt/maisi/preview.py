@@ -4,10 +4,10 @@ import colorsys
 from collections.abc import Sequence
 
 import numpy as np
+from nibabel.affines import voxel_sizes
 from PIL import Image, ImageDraw, ImageFont
 
-from monai_trt.maisi.decoding import HU_RANGE
-from monai_trt.maisi.labels import LabelMap
+from monai_trt.maisi.sampler import Volume
 
 _PANEL, _CAPTION = 320, 32  # pixels
 # Steps of the golden ratio keep the hues of neighbouring labels apart.
@@ -15,21 +15,23 @@ _COLOURS = np.array([(0, 0, 0), *(colorsys.hsv_to_rgb(label * 0.618 % 1, 0.55, 2
 _COLOURS[200] = 70  # the body is grey, behind its organs
 
 
-def draw_preview(image: np.ndarray, labels: LabelMap, caption: str) -> Image.Image:
-    picture = Image.new("RGB", (3 * _PANEL, _CAPTION + 2 * _PANEL))
+def draw_preview(volume: Volume, window: tuple[float, float], caption: str) -> Image.Image:
+    """`window` is the intensities that show as black and white."""
+    picture = Image.new("RGB", (3 * _PANEL, _CAPTION + (1 if volume.label is None else 2) * _PANEL))
     ImageDraw.Draw(picture).text((8, 6), caption, "white", ImageFont.load_default(18))
-    extent = np.multiply(labels.size, labels.spacing)
+    extent = np.multiply(volume.image.shape, voxel_sizes(volume.affine))
     for column, axis in enumerate((2, 1, 0)):  # axial, coronal, sagittal
-        grey = np.interp(_middle_slice(image, axis), HU_RANGE, (0, 255))
-        colour = _COLOURS[_middle_slice(labels.voxels, axis)]
-        for row, pixels in enumerate((grey, colour)):
+        rows = [np.interp(_middle_slice(volume.image, axis), window, (0, 255))]
+        if volume.label is not None:
+            rows.append(_COLOURS[_middle_slice(volume.label, axis)])
+        for row, pixels in enumerate(rows):
             picture.paste(_panel(pixels, np.delete(extent, axis).tolist()), (column * _PANEL, _CAPTION + row * _PANEL))
     return picture
 
 
 def _middle_slice(volume: np.ndarray, axis: int) -> np.ndarray:
     """As radiologists view it: the front or the head at the top, and the patient's right or front on the left."""
-    return volume.take(volume.shape[axis] // 2, axis).T[::-1, ::-1]
+    return np.moveaxis(volume, axis, 0)[volume.shape[axis] // 2].T[::-1, ::-1]
 
 
 def _panel(pixels: np.ndarray, extent: Sequence[float]) -> Image.Image:

@@ -1,71 +1,62 @@
-"""From noise to a latent image: the ControlNet and the UNet under rectified flow."""
+"""From noise to a latent, under rectified flow or DDPM."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any
 
 import torch
-from monai.networks.schedulers import RFlowScheduler
+from monai.networks.schedulers import DDPMScheduler, RFlowScheduler
 from tqdm import tqdm
 
-from monai_trt.maisi.labels import LabelMap
-from monai_trt.maisi.networks import Networks
+from monai_trt.maisi.team import shows_progress
 
-_CT = 1  # MAISI's class label for this modality
+logger = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Condition:
-    """What the networks are told about the image, the same at every step."""
-
-    mask: torch.Tensor
-    spacing: torch.Tensor
-    modality: torch.Tensor
-
-    @classmethod
-    def of(cls, labels: LabelMap, device: torch.device, dtype: torch.dtype) -> Self:
-        voxels = torch.from_numpy(labels.voxels).to(device)
-        bit_planes = torch.stack([(voxels >> bit) & 1 for bit in range(8)])
-        return cls(
-            mask=bit_planes[None].to(dtype),
-            spacing=torch.tensor([labels.spacing], dtype=dtype, device=device) * 100,
-            modality=torch.tensor([_CT], device=device),
-        )
+LAST_SEED = 2**32 - 1  # torch's CPU generator ignores higher bits, so a larger seed would repeat a smaller one
 
 
-def draw_noise(shape: Sequence[int], seed: int) -> torch.Tensor:
-    """Drawn on the CPU from its own generator, so that it depends on nothing but the seed."""
-    return torch.randn(1, *shape, generator=torch.Generator().manual_seed(seed))
+def working_dtype(device: torch.device) -> torch.dtype:
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def warn_of_skipped_steps(scheduler: Any, steps: int, flag: str) -> None:
+    """MONAI's DDPM removes one step's noise at each step, however far apart they are."""
+    if isinstance(scheduler, DDPMScheduler) and steps < scheduler.num_train_timesteps:
+        logger.warning("DDPM needs all %d steps: %s %d leaves noise", scheduler.num_train_timesteps, flag, steps)
+
+
+class Noise:
+    """All that is random in one sample. It draws what NVIDIA's scripts draw from torch's generators for this seed."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._device = device
+        self._on_host = torch.Generator().manual_seed(seed)
+        self.generator = self._on_host if device.type == "cpu" else torch.Generator(device).manual_seed(seed)
+
+    def latent(self, shape: Sequence[int], image_only: bool = False) -> torch.Tensor:
+        if image_only:
+            return torch.randn(1, *shape, generator=self.generator, device=self._device)
+        return torch.randn(1, *shape, generator=self._on_host).to(self._device, working_dtype(self._device))
 
 
 def denoise(
-    networks: Networks,
-    scheduler: RFlowScheduler,
-    noise: torch.Tensor,
-    condition: Condition,
+    predict: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    scheduler: Any,
+    latent: torch.Tensor,
     steps: int,
-    progress: bool = False,
+    generator: torch.Generator,
 ) -> torch.Tensor:
-    # The scheduler rounds its timesteps to fp16. Given tensors, as by NVIDIA's scripts, it rounds as it does for them.
-    voxels: Any = torch.tensor(noise.shape[2:].numel())
-    scheduler.set_timesteps(steps, input_img_size_numel=voxels)
-    times: list[Any] = [*scheduler.timesteps, 0]
+    """The timesteps stay on the host, so no step waits for the GPU."""
+    flows = isinstance(scheduler, RFlowScheduler)
+    # The flow's timesteps are rounded to fp16. Given tensors, as by NVIDIA's scripts, they round as they do there.
+    sizes = {"input_img_size_numel": torch.tensor(latent.shape[2:].numel())} if flows else {}
+    scheduler.set_timesteps(steps, **sizes)
+    times = pairwise([*scheduler.timesteps, 0])
 
-    latent = noise
-    for now, then in tqdm(pairwise(times), desc="denoising", total=steps, disable=not progress):
-        shared = {
-            "x": latent,
-            "timesteps": torch.full((1,), float(now), device=latent.device),
-            "class_labels": condition.modality,
-        }
-        residuals, middle = networks.controlnet(**shared, controlnet_cond=condition.mask)
-        velocity = networks.diffusion_unet(
-            **shared,
-            spacing_tensor=condition.spacing,
-            down_block_additional_residuals=residuals,
-            mid_block_additional_residual=middle,
-        )
+    for now, then in tqdm(times, desc="denoising", total=steps, leave=False, disable=not shows_progress()):
+        prediction = predict(latent, torch.full((1,), float(now), device=latent.device))
+        extra = {"next_timestep": then} if flows else {"generator": generator}
         # A latent whose dtype drifted would ask for a second engine.
-        latent = scheduler.step(velocity, now, latent, then)[0].to(noise.dtype)
+        latent = scheduler.step(prediction, now, latent, **extra)[0].to(latent.dtype)
     return latent

@@ -1,21 +1,22 @@
 """Output files, each of which appears whole or not at all."""
 
-import gzip
+import io
 import json
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import nibabel as nib
 import numpy as np
-from PIL import Image
-from PIL.PngImagePlugin import PngInfo
+from isal import igzip, igzip_threaded
 
 from monai_trt.maisi.errors import MaisiError
+
+_THREADS = 8  # enough to outrun a disk. The bytes do not depend on their number
 
 
 def make_folder(folder: Path) -> None:
@@ -27,30 +28,36 @@ def make_folder(folder: Path) -> None:
         raise MaisiError(f"cannot write in the folder {folder}: {error.strerror}") from error
 
 
-def write_volume(file: Path, voxels: np.ndarray, affine: np.ndarray) -> None:
+def write_volume(stream: BinaryIO, voxels: np.ndarray, affine: np.ndarray, description: str) -> None:
+    """As .nii.gz. It is fastest for an array in Fortran's order."""
     volume = nib.Nifti1Image(voxels, affine)
     # Readers differ in which of NIfTI's two affines they trust.
     volume.set_qform(affine, code="aligned")
     volume.header.set_xyzt_units("mm")
-    with _whole(file) as stream, gzip.GzipFile("", "wb", compresslevel=1, fileobj=stream, mtime=0) as packed:
-        volume.to_stream(packed)
+    volume.header.set_slope_inter(1, 0)
+    volume.header["descrip"] = description
+    # The header alone: nibabel would seek, which the compressor cannot, and copy each slice while it holds the GIL.
+    header = io.BytesIO()
+    volume.header.write_to(header)
+    with igzip_threaded.open(stream, "wb", compresslevel=1, threads=_THREADS) as packed:
+        packed.write(header.getvalue())
+        packed.write(voxels.ravel("F").view(np.uint8).data)
 
 
-def write_picture(file: Path, picture: Image.Image, description: str) -> None:
-    info = PngInfo()
-    info.add_text("Description", description)
-    with _whole(file) as stream:
-        picture.save(stream, "PNG", pnginfo=info)
+def read_description(file: Path) -> str:
+    with igzip.open(file) as stream:
+        return nib.Nifti1Header(stream.read(nib.Nifti1Header.sizeof_hdr))["descrip"].item().decode()
 
 
 def write_json(file: Path, content: Any) -> None:
-    with _whole(file) as stream:
+    with whole(file) as stream:
         stream.write(json.dumps(content, indent=2, default=os.fspath).encode() + b"\n")
 
 
 @contextmanager
-def _whole(file: Path) -> Iterator[BinaryIO]:
-    partial = file.with_name(f".{uuid.uuid4().hex}.part")
+def whole(file: Path) -> Iterator[BinaryIO]:
+    """A stream that takes the place of `file` once the block has ended well."""
+    partial = file.with_name(f".{file.name}.{uuid.uuid4().hex}.part")
     try:
         with partial.open("wb") as stream:
             yield stream
@@ -59,3 +66,10 @@ def _whole(file: Path) -> Iterator[BinaryIO]:
         raise MaisiError(f"cannot write {file}: {error.strerror or error}") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path, names: Collection[str]) -> None:
+    """Those that a killed run left on its way to these files."""
+    for partial in folder.glob(".*.part"):
+        if partial.name[1:].rsplit(".", 2)[0] in names:
+            partial.unlink(missing_ok=True)

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import nibabel as nib
 import numpy as np
@@ -7,15 +9,16 @@ import torch
 from PIL import Image
 
 from monai_trt.cli import main
-from monai_trt.maisi import build_network
+from tests.maisi.tiny import checkpoints, save_checkpoints, write_config
 
-SMALL = ("--size", 24, 32, 16, "--steps", 3)
+SMALL = ("--model", "tiny.json", "--size", 24, 32, 16, "--steps", 3)
 
 
 @pytest.fixture(autouse=True)
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    write_config(tmp_path / "tiny.json")
 
 
 def generate(output, *flags):
@@ -31,29 +34,34 @@ def report(folder):
 
 
 def save_weights(folder, last_bias):
-    unet, controlnet, autoencoder = (build_network("demo", n) for n in ("diffusion_unet", "controlnet", "autoencoder"))
-    autoencoder.decoder.blocks[-1].conv.conv.bias.data.fill_(last_bias)
-    torch.save({"unet_state_dict": unet.state_dict(), "scale_factor": 1.0}, folder / "diff_unet_3d_rflow-ct.pt")
-    torch.save({"controlnet_state_dict": controlnet.state_dict()}, folder / "controlnet_3d_rflow-ct.pt")
-    torch.save(autoencoder.state_dict(), folder / "autoencoder_v1.pt")
+    files = checkpoints("tiny.json")
+    weights = files["autoencoder_v1.pt"]
+    weights[[key for key in weights if key.startswith("decoder.")][-1]].fill_(last_bias)
+    save_checkpoints(folder, files)
 
 
-def test_engines_agree_with_eager_and_are_built_once(tmp_path):
+def test_two_processes_build_each_plan_once_and_give_the_volumes_of_one(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    local = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    flags = [*map(str, SMALL), "--output", "two", "--seed", "5", "--samples", "3"]
+    subprocess.run([*torchrun, *local, "-m", "monai_trt", "generate", *flags], check=True, timeout=600)
+    assert generate("one", *SMALL, "--seed", 6) == 0
     assert generate("eager", *SMALL, "--seed", 6, "--eager") == 0
-    assert generate("cold", *SMALL, "--seed", 5, "--samples", 2) == 0
-    assert generate("warm", *SMALL, "--seed", 6) == 0
 
-    expected = volume("eager/image_6.nii.gz")
-    tolerance = 5e-2 if torch.cuda.is_available() else 1e-3
-    for run, builds, loads in (("cold", 1, 0), ("warm", 0, 1)):
-        assert np.linalg.norm(volume(f"{run}/image_6.nii.gz") - expected) < tolerance * np.linalg.norm(expected)
+    # A sample takes 3 steps and 1 tile, and each process warms up with one of each.
+    for run, builds, calls in (("two", 1, [11, 11, 5]), ("one", 0, [4, 4, 2])):
         records = report(tmp_path / run)["networks"]
         assert [record["name"] for record in records] == ["controlnet", "diffusion_unet", "autoencoder.decoder"]
-        for record in records:
-            assert record["engine_calls"] > 0
-            assert (record["fallback_calls"], record["builds"], record["loads"]) == (0, builds, loads)
-    assert np.linalg.norm(volume("cold/image_5.nii.gz") - expected) > 0.5 * np.linalg.norm(expected)
+        assert [record["engine_calls"] for record in records] == calls
+        assert {(record["fallback_calls"], record["builds"], record["loads"]) for record in records} == {(0, builds, 1)}
+    content = report(tmp_path / "two")
+    assert ([sample["seed"] for sample in content["samples"]], len(content["processes"])) == ([5, 6, 7], 2)
     assert list((tmp_path / "cache" / "monai-trt").rglob("*.plan"))
+
+    image, expected = volume("two/image_6.nii.gz"), volume("eager/image_6.nii.gz")
+    np.testing.assert_allclose(image, volume("one/image_6.nii.gz"), atol=0.01)
+    assert (image - expected).std() < (10 if torch.cuda.is_available() else 0.01)  # HU
+    assert (volume("two/image_5.nii.gz") - expected).std() > 50
 
 
 def test_a_run_writes_its_files_and_says_that_weights_are_random(tmp_path, capsys):
@@ -67,7 +75,7 @@ def test_a_run_writes_its_files_and_says_that_weights_are_random(tmp_path, capsy
     content = report(tmp_path / "out")
     assert [sample["seed"] for sample in content["samples"]] == [7, 8]
     assert content["seconds"].keys() == {"load", "prepare", "denoise", "decode", "write", "total"}
-    assert content["settings"].items() >= {"size": [24, 32, 16], "steps": 3, "tile": [6, 8, 4], "eager": True}.items()
+    assert content["settings"].items() >= {"size": [24, 32, 16], "steps": 3, "tile": [12, 16, 8], "eager": True}.items()
     assert content["networks"] == []
     assert not (tmp_path / "cache").exists()
 
@@ -77,12 +85,20 @@ def test_a_run_writes_its_files_and_says_that_weights_are_random(tmp_path, capsy
         assert "RANDOM WEIGHTS" in picture.info["Description"]
 
 
+def test_the_demo_says_that_it_is_a_toy(tmp_path, capsys):
+    assert generate("out", "--size", 24, 32, 16, "--steps", 1, "--eager") == 0
+    assert report(tmp_path / "out").items() >= {"random_weights": False, "toy_weights": True}.items()
+    assert "is a toy" in capsys.readouterr().err
+    with Image.open("out/preview_0.png") as picture:
+        assert "TOY" in picture.info["Description"]
+
+
 def test_a_masks_orientation_changes_neither_the_image_nor_its_place():
     voxels = np.random.default_rng(0).integers(0, 256, (16, 24, 8)).astype(np.float32)
     mask = nib.Nifti1Image(voxels, nib.affines.from_matvec(np.diag([1.0, 2.0, 3.0]), [5, -6, 7]))
     for orientation in ("RAS", "SLP"):
         mask.as_reoriented(nib.orientations.axcodes2ornt(orientation)).to_filename("mask.nii.gz")
-        assert generate(orientation, "--mask", "mask.nii.gz", "--steps", 1, "--eager") == 0
+        assert generate(orientation, "--model", "tiny.json", "--mask", "mask.nii.gz", "--eager") == 0
 
     np.testing.assert_allclose(volume("SLP/image_0.nii.gz"), volume("RAS/image_0.nii.gz"), atol=1)
     np.testing.assert_array_equal(volume("SLP/label_0.nii.gz"), voxels)
@@ -94,9 +110,12 @@ def test_a_masks_orientation_changes_neither_the_image_nor_its_place():
 def test_given_weights_are_used_and_not_called_random(tmp_path, capsys):
     save_weights(tmp_path, last_bias=10.0)
     assert generate("out", *SMALL, "--weights", ".", "--eager") == 0
-    assert volume("out/image_0.nii.gz").min() == 1000
-    assert report(tmp_path / "out")["random_weights"] is False
-    assert "random" not in capsys.readouterr().err
+    np.testing.assert_array_equal(volume("out/image_0.nii.gz"), np.where(volume("out/label_0.nii.gz"), 1000, -1000))
+    content, log = report(tmp_path / "out"), capsys.readouterr().err
+    assert content["random_weights"] is False
+    assert "random" not in log
+    assert content["samples"][0]["attempts"] == 3
+    assert "failed the quality check (liver 1000 HU" in log
 
 
 def test_a_volume_that_is_not_finite_is_not_written(tmp_path, capsys):
@@ -109,7 +128,7 @@ def test_a_volume_that_is_not_finite_is_not_written(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--model huge", "choose from demo, rflow"),
+        ("--model huge", "choose from ddpm, demo, rflow"),
         ("--size 64 64 61", "Try --size 64 64 64"),
         ("--model rflow --size 32 32 32", "Try --size 32 64 32"),
         ("--size 9999 9999 9999", "at most"),
@@ -121,6 +140,28 @@ def test_a_volume_that_is_not_finite_is_not_written(tmp_path, capsys):
         ("--mask absent.nii", "no mask file at absent.nii"),
         ("--mask odd.nii", "the mask's size 9 x 9 x 9"),
         ("--mask cut.nii", "cannot read the mask cut.nii"),
+        ("--mask odd.nii --size 24 24 24 --anatomy spleen", "has no spleen"),
+        ("--mask empty", "no .nii or .nii.gz file"),
+        ("--anatomy livr", "choose from liver"),
+        ("--anatomy liver 1", "twice"),
+        ("--image-only --mask odd.nii", "--image-only uses no mask"),
+        ("--model rflow-mr --mask odd.nii", "has no ControlNet"),
+        ("--model odd.nii", "as JSON"),
+        ("--anatomy-size liver=0.5", "demo has no mask networks"),
+        ("--model rflow --anatomy-size liver=2", "from 0 to 1"),
+        ("--model rflow --anatomy-size heart=1", "choose from gallbladder"),
+        ("--model rflow --anatomy-size lung_tumor=1 bone_lesion=1", "one tumour"),
+        ("--model rflow --anatomy-size liver=1 --mask odd.nii", "choose one"),
+        ("--mask-steps 3", "only to masks generated"),
+        ("--region head chest", "no body region input"),
+        ("--model ddpm --region chest head", "the top and then the bottom"),
+        ("--model ddpm --modality mri", "no modality input"),
+        ("--modality pet", "choose from ct"),
+        ("--guidance nan", "--guidance must be"),
+        ("--overlap 1", "--overlap must be"),
+        ("--tile 0 8 8", "--tile must be"),
+        ("--model rflow --max-memory 2", "Raise --max-memory"),
+        ("--download", "demo has no published weights"),
         ("--weights absent", "no checkpoint"),
         ("--output odd.nii", "cannot write in the folder odd.nii"),
         ("--cache odd.nii", "cannot write in the folder odd.nii"),
@@ -130,7 +171,8 @@ def test_bad_input_gives_one_line_before_anything_is_built(tmp_path, capsys, fla
     mask = nib.Nifti1Image(np.ones((9, 9, 9), np.uint8), np.eye(4)).to_bytes()
     (tmp_path / "odd.nii").write_bytes(mask)
     (tmp_path / "cut.nii").write_bytes(mask[:-9])
+    (tmp_path / "empty").mkdir()
     assert generate("out", *flags.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
-    assert {file.name for file in tmp_path.rglob("*") if file.is_file()} == {"odd.nii", "cut.nii"}
+    assert {file.name for file in tmp_path.rglob("*") if file.is_file()} == {"odd.nii", "cut.nii", "tiny.json"}

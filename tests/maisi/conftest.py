@@ -1,15 +1,17 @@
+from functools import partial
+
 import pytest
-import torch
 
-from monai_trt.maisi.definitions import read_definition
-from monai_trt.maisi.networks import Networks
-
-
-@pytest.fixture
-def demo():
-    return read_definition("demo")
+from monai_trt.maisi import Sampler
+from tests.maisi.tiny import write_config
 
 
 @pytest.fixture
-def networks(demo):
-    return Networks(demo, torch.device("cpu")).requires_grad_(False)
+def tiny(tmp_path):
+    return write_config(tmp_path / "tiny.json")
+
+
+@pytest.fixture
+def sampler(tiny):
+    """Makes a sampler of the tiny model, in PyTorch."""
+    return partial(Sampler, model=tiny, eager=True)

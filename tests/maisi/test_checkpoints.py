@@ -7,45 +7,42 @@ import torch
 from monai.data import DataLoader
 from monai.transforms import Compose, LoadImage, Orientation
 
-from monai_trt.maisi import build_network
-from monai_trt.maisi.errors import MaisiError
-from monai_trt.maisi.networks import Networks
+from monai_trt.maisi import MaisiError, Sampler
+from tests.maisi.tiny import checkpoints, save_checkpoints
 
 UNET, CONTROLNET, AUTOENCODER = "diff_unet_3d_rflow-ct.pt", "controlnet_3d_rflow-ct.pt", "autoencoder_v1.pt"
+MASK_UNET, MASK_AUTOENCODER = "mask_generation_diffusion_unet.pt", "mask_generation_autoencoder.pt"
 
 
 @pytest.fixture
-def files():
-    """The published layouts, holding other weights than the default random ones."""
-    unet, controlnet, autoencoder = (
-        build_network("demo", name, seed=1).state_dict() for name in ("diffusion_unet", "controlnet", "autoencoder")
-    )
-    return {
-        UNET: {"epoch": 3, "scale_factor": torch.tensor(1.25), "unet_state_dict": unet},
-        CONTROLNET: {"epoch": 3, "loss": torch.tensor(0.1), "controlnet_state_dict": controlnet},
-        AUTOENCODER: autoencoder,
-    }
+def files(tiny):
+    return checkpoints(tiny)
 
 
 @pytest.fixture
-def load(demo, tmp_path):
-    def load(files, under="."):
-        (tmp_path / under).mkdir(exist_ok=True)
-        for name, content in files.items():
-            file = tmp_path / under / name
-            file.write_bytes(content) if isinstance(content, bytes) else torch.save(content, file)
-        return Networks(demo, torch.device("cpu"), tmp_path)
+def load(tiny, tmp_path):
+    def load(files, under=".", **settings):
+        save_checkpoints(tmp_path / under, files)
+        return Sampler(model=tiny, weights=tmp_path, eager=True, **settings).networks.cpu()
 
     return load
 
 
 @pytest.mark.parametrize(("under", "wrapped"), [(".", False), ("models", True)])
 def test_every_weight_comes_from_the_files(files, load, under, wrapped):
-    networks = load(files | {AUTOENCODER: {"unet_state_dict": files[AUTOENCODER]}} if wrapped else files, under)
-    assert networks.scale_factor == 1.25
+    stored = files | {AUTOENCODER: {"unet_state_dict": files[AUTOENCODER]}} if wrapped else files
+    networks = load(stored, under, anatomy_size={"liver": 0.5})
+    assert (networks.scale_factor, networks.mask_scale_factor) == (1.25, 0.5)
+    torch.testing.assert_close(networks.mask_unet.state_dict(), files[MASK_UNET]["unet_state_dict"])
+    torch.testing.assert_close(networks.mask_autoencoder.state_dict(), files[MASK_AUTOENCODER])
     torch.testing.assert_close(networks.diffusion_unet.state_dict(), files[UNET]["unet_state_dict"])
     torch.testing.assert_close(networks.controlnet.state_dict(), files[CONTROLNET]["controlnet_state_dict"])
     torch.testing.assert_close(networks.autoencoder.state_dict(), files[AUTOENCODER])
+
+
+def test_only_the_networks_that_run_need_a_file(files, load):
+    networks = load({name: files[name] for name in (UNET, AUTOENCODER)}, image_only=True)
+    assert [name for name, _ in networks.named_children()] == ["diffusion_unet", "autoencoder"]
 
 
 def test_a_scale_factor_that_training_left_as_a_metatensor_is_read(files, load, tmp_path):

@@ -35,9 +35,18 @@ def test_an_unknown_name_lists_the_choices(model, name, choice):
 
 
 @pytest.mark.parametrize(
-    ("name", "parameters"), [("controlnet", 72_037_072), ("diffusion_unet", 180_500_868), ("autoencoder", 20_944_897)]
+    ("model", "name", "parameters"),
+    [
+        ("rflow", "controlnet", 72_037_072),
+        ("rflow", "diffusion_unet", 180_500_868),
+        ("rflow", "autoencoder", 20_944_897),
+        ("rflow", "mask_generation_diffusion", 197_163_012),
+        ("rflow", "mask_generation_autoencoder", 5_256_509),
+        ("ddpm", "controlnet", 68_644_944),
+        ("ddpm", "diffusion_unet", 169_370_884),
+    ],
 )
-def test_rflow_is_as_large_as_the_published_model(name, parameters):
+def test_a_network_is_as_large_as_the_published_one(model, name, parameters):
     with torch.device("meta"):
-        network = instantiate(read_definition("rflow"), f"{name}_def", use_flash_attention=False)
+        network = instantiate(read_definition(model), f"{name}_def", use_flash_attention=False)
     assert sum(weight.numel() for weight in network.parameters()) == parameters

@@ -4,7 +4,7 @@ import torch
 from monai_trt.maisi import build_network
 from monai_trt.maisi.definitions import read_definition
 from monai_trt.maisi.errors import MaisiError
-from monai_trt.maisi.sizes import Tiling, check_size, choose_tiling
+from monai_trt.maisi.sizes import check_size
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,8 @@ def test_a_size_that_rflow_cannot_take_is_refused_with_advice(size, message):
 
 
 @pytest.mark.parametrize("length", range(8, 72, 8))
-def test_a_size_is_accepted_where_split_convolutions_equal_whole_ones(demo, length):
+def test_a_size_is_accepted_where_split_convolutions_equal_whole_ones(length):
+    demo = read_definition("demo")
     demo["autoencoder_def"]["num_splits"] = 4
     latent = torch.randn(1, 4, 2, length // 4, 2)
     split, whole = (build_network("demo", "autoencoder", num_splits=n).decoder for n in (4, 1))
@@ -36,16 +37,3 @@ def test_a_size_is_accepted_where_split_convolutions_equal_whole_ones(demo, leng
         assert not exact
     else:
         assert exact
-
-
-@pytest.mark.parametrize(
-    ("latent", "tiling"),
-    [
-        ((16, 16, 16), Tiling((16, 16, 16), 0.0)),
-        ((64, 64, 32), Tiling((48, 48, 32), 0.6666)),
-        ((64, 64, 64), Tiling((48, 48, 48), 0.6666)),
-        ((128, 128, 192), Tiling((64, 64, 48), 0.4)),
-    ],
-)
-def test_the_tile_follows_from_the_size(latent, tiling):
-    assert choose_tiling(latent) == tiling

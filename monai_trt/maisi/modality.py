@@ -1,0 +1,55 @@
+"""The kinds of scan that MAISI knows, and the intensities of each."""
+
+from dataclasses import dataclass
+
+import torch
+
+from monai_trt.maisi.errors import MaisiError, look_up
+
+_CLASS_LABELS = {
+    "ct": 1,
+    "ct_wo_contrast": 2,
+    "ct_contrast": 3,
+    "mri": 8,
+    "mri_t1": 9,
+    "mri_t2": 10,
+    "mri_flair": 11,
+    "mri_pd": 12,
+    "mri_dwi": 13,
+    "mri_adc": 14,
+    "mri_ssfp": 15,
+    "mri_mra": 16,
+    "mri_t1c": 17,
+    "mri_swi": 20,
+    "mri_t1_skull_stripped": 29,
+    "mri_t2_skull_stripped": 30,
+    "mri_flair_skull_stripped": 31,
+    "mri_swi_skull_stripped": 32,
+    "mri_mra_skull_stripped": 33,
+}
+
+
+@dataclass(frozen=True)
+class Modality:
+    class_label: int
+
+    @classmethod
+    def named(cls, name: str | int) -> "Modality":
+        return cls(int(name) if str(name).isdecimal() else look_up("--modality", name, _CLASS_LABELS))
+
+    @property
+    def is_ct(self) -> bool:
+        return self.class_label < _CLASS_LABELS["mri"]
+
+    @property
+    def window(self) -> tuple[float, float]:
+        """What the decoder's 0 and 1 stand for."""
+        return (-1000.0 if self.is_ct else 0.0), 1000.0
+
+    def intensities(self, decoded: torch.Tensor) -> torch.Tensor:
+        """Hounsfield units for CT. MR has no upper limit."""
+        # Before clipping, which would hide an infinity.
+        if not decoded.isfinite().all():
+            raise MaisiError("the networks gave an image that is not finite, so it was not written. Check the weights")
+        low, high = self.window
+        return decoded.clamp(0, 1 if self.is_ct else None).mul_(high - low).add_(low)

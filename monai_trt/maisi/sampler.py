@@ -1,0 +1,208 @@
+"""From a seed to a volume in memory."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_trt.maisi import anatomy_sizes
+from monai_trt.maisi.anatomy import absent, keep_anatomy, labels_in, region_of
+from monai_trt.maisi.conditioning import Condition, Predictor
+from monai_trt.maisi.decoding import decode
+from monai_trt.maisi.definitions import instantiate
+from monai_trt.maisi.download import download
+from monai_trt.maisi.errors import check_range
+from monai_trt.maisi.job import plan_job
+from monai_trt.maisi.labels import LabelMap, resample
+from monai_trt.maisi.mask_generation import MaskGenerator
+from monai_trt.maisi.masks import Masks
+from monai_trt.maisi.memory import capped
+from monai_trt.maisi.networks import Networks, checkpoint_names
+from monai_trt.maisi.quality import find_outliers
+from monai_trt.maisi.sampling import LAST_SEED, Noise, denoise, warn_of_skipped_steps
+from monai_trt.maisi.sizes import latent_shape
+from monai_trt.maisi.stopwatch import Stopwatch
+from monai_trt.maisi.team import own_device
+from monai_trt.maisi.tiling import Tiling, choose_tiling, image_tiling
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Volume:
+    """One sample. The arrays' axes point right, anterior and superior."""
+
+    image: np.ndarray
+    label: np.ndarray | None
+    affine: np.ndarray
+    record: dict[str, Any]  # its entry in the report
+
+
+@dataclass(frozen=True)
+class _Scene:
+    """What follows from one mask. It is kept while the mask stays, so that the mask is embedded once."""
+
+    mask: LabelMap
+    labels: torch.Tensor | None  # the mask on the device, unless the image is made without one
+    predict: Predictor
+    latent_shape: tuple[int, ...]
+    tiling: Tiling
+
+
+class Sampler:
+    """MAISI, set up with the flags of `monai-trt generate` as keywords. Its interface is `sample` and `networks`."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.job = plan_job(settings)
+        self.device = own_device()
+        self.masks = Masks(self.job)
+        self._scheduler = instantiate(self.job.definition, "noise_scheduler")
+        self._scene: _Scene | None = None
+
+    def sample(self, seed: int = 0) -> Volume:
+        """The same seed gives the same volume."""
+        check_range("--seed", seed, 0, LAST_SEED)
+        self.check([seed])
+        noise, watch = Noise(seed, self.device), Stopwatch(self.device)
+        with self._running():
+            scene = self._set_scene(self._mask(seed, noise, watch))
+            image, outliers, attempts = self._checked_image(scene, noise, watch)
+            with watch.timing("decode"):
+                voxels, label = _to_host(image), scene.labels
+                if label is not None and self.job.anatomy:
+                    label = keep_anatomy(label, self.job.anatomy)
+                labels = None if label is None else _to_host(label)
+
+        file, tiling = self.masks.file(seed), scene.tiling
+        given = {"seed": seed, "mask": file and str(file), "tile": list(tiling.tile), "overlap": tiling.overlap}
+        found = {"attempts": attempts, "outliers": outliers, "seconds": watch.seconds}
+        return Volume(voxels, labels, scene.mask.affine.copy(), {**given, **found})
+
+    @cached_property
+    def networks(self) -> Networks:
+        """Made and loaded on first use, and hooked unless `eager`."""
+        job = self.job
+        if job.settings.download and job.weights:
+            tables = [anatomy_sizes.TABLE] if job.settings.anatomy_size else []
+            download([*checkpoint_names(job).values(), *tables], job.weights)
+        networks = Networks(job, self.device)
+        warn_of_skipped_steps(self._scheduler, job.steps, "--steps")
+        if not job.settings.eager:
+            networks.hook(job.cache / Path(job.settings.model).stem)
+        return networks
+
+    def check(self, seeds: Sequence[int]) -> None:
+        """Refuse now what would fail at any of these seeds."""
+        self.masks.check(seeds)
+        _ = self.networks, self._mask_generator
+
+    def warm_up(self, seed: int) -> None:
+        """One tile and one step of each network, which builds or loads its engine."""
+        noise, mask, definition = Noise(seed, self.device), self.masks.fetch(seed).result(), self.job.definition
+        with self._running():
+            # The decoder first: verifying it takes the most memory, and no mask is in the way yet.
+            tiling = image_tiling(definition, self.job.settings, mask.size)
+            self._decode(noise.latent((latent_shape(definition, mask.size)[0], *tiling.tile)), tiling)
+            if self._mask_generator:
+                self._mask_generator.warm_up(noise)
+            # Or a mask would be cut from one of the large blocks that verification left, and hold all of it.
+            torch.cuda.empty_cache()
+            self._denoise(self._set_scene(mask), noise, steps=1)
+            torch.cuda.empty_cache()
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        on_gpu = self.device.type == "cuda"
+        with (
+            torch.cuda.device(self.device) if on_gpu else nullcontext(),
+            capped(self.device, self.job.settings.max_memory),
+            torch.inference_mode(False),  # under which the mask would be embedded at every step
+            torch.no_grad(),
+            torch.autocast("cuda", torch.float16, enabled=on_gpu),
+        ):
+            yield
+
+    @cached_property
+    def _mask_generator(self) -> MaskGenerator | None:
+        job, settings = self.job, self.job.settings
+        if not settings.anatomy_size:
+            return None
+        latent = job.definition["mask_generation_latent_shape"][1:]
+        tiling = choose_tiling(job.definition, settings, settings.size or job.definition["output_size"])
+        tiling = tiling.fitted(job.definition, "mask_generation_autoencoder_def", latent)
+        networks = self.networks  # first, since it downloads the table of sizes
+        sizes = anatomy_sizes.complete_sizes(settings.anatomy_size, job.weights)
+        return MaskGenerator(job.definition, networks, sizes, tiling, settings.mask_steps or 0)
+
+    def _mask(self, seed: int, noise: Noise, watch: Stopwatch) -> LabelMap:
+        job, settings = self.job, self.job.settings
+        if not self._mask_generator:
+            return self.masks.fetch(seed).result()
+        self._scene = None
+        with watch.timing("mask"):
+            mask = self._mask_generator.generate(noise)
+            mask = resample(mask, settings.size or job.definition["output_size"], settings.spacing)
+        if job.anatomy and (names := absent(job.anatomy, labels_in(torch.from_numpy(mask.voxels)))):
+            logger.warning("The mask of seed %d has no %s, which --anatomy asks for", seed, names)
+        return mask
+
+    def _set_scene(self, mask: LabelMap) -> _Scene:
+        if self._scene is not None and self._scene.mask is mask:
+            return self._scene
+        self._scene = None  # two masks' bit planes need not fit together
+        job, settings = self.job, self.job.settings
+        labels = None if settings.image_only else torch.from_numpy(mask.voxels).to(self.device)
+        region = job.region
+        if job.takes_region and region is None and labels is not None:
+            region = region_of(labels_in(labels), "the generated mask")
+        class_label = job.modality.class_label if job.takes_modality else None
+        condition = Condition.of(labels, mask.spacing, class_label, region, self.device)
+        neutral = condition.neutral(labels) if settings.guidance else None
+        predict = Predictor(self.networks, condition, neutral, settings.guidance or 0.0)
+        tiling = image_tiling(job.definition, settings, mask.size)
+        self._scene = _Scene(mask, labels, predict, latent_shape(job.definition, mask.size), tiling)
+        return self._scene
+
+    def _checked_image(
+        self, scene: _Scene, noise: Noise, watch: Stopwatch
+    ) -> tuple[torch.Tensor, dict[str, float], int]:
+        """The first image that passes the quality check, else the very first; its outliers; the images made."""
+        first, attempts = None, 1 + (self.job.settings.retries or 0)
+        for attempt in range(1, attempts + 1):
+            image, outliers = self._image(scene, noise, watch)
+            if not outliers:
+                return image, outliers, attempt
+            first = first or (image, outliers)
+        assert first is not None
+        return *first, attempts
+
+    def _image(self, scene: _Scene, noise: Noise, watch: Stopwatch) -> tuple[torch.Tensor, dict[str, float]]:
+        modality = self.job.modality
+        with watch.timing("denoise"):
+            latent = self._denoise(scene, noise, self.job.steps)
+        with watch.timing("decode"):
+            image = modality.intensities(self._decode(latent, scene.tiling))
+            if scene.labels is None:
+                return image, {}
+            image.masked_fill_(scene.labels == 0, modality.window[0])
+            return image, find_outliers(image, scene.labels) if modality.is_ct else {}
+
+    def _denoise(self, scene: _Scene, noise: Noise, steps: int) -> torch.Tensor:
+        latent = noise.latent(scene.latent_shape, image_only=scene.labels is None)
+        return denoise(scene.predict, self._scheduler, latent, steps, noise.generator)
+
+    def _decode(self, latent: torch.Tensor, tiling: Tiling) -> torch.Tensor:
+        # In fp32, since blending in fp16 would round the image to about 1 HU.
+        return decode(self.networks.autoencoder, latent.float() / self.networks.scale_factor, tiling)[0, 0]
+
+
+def _to_host(volume: torch.Tensor) -> np.ndarray:
+    """In NIfTI's order, x fastest, which the GPU makes far sooner. The copy is done at the next synchronisation."""
+    reordered = volume.permute(2, 1, 0).clone(memory_format=torch.contiguous_format)
+    return reordered.to("cpu", non_blocking=True).numpy().T

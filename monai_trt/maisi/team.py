@@ -1,0 +1,57 @@
+"""The processes that `torchrun` started for one run. They share nothing but their reports, at the end."""
+
+import itertools
+import json
+import os
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from monai_trt.maisi.errors import MaisiError, first_line
+
+_PATIENCE = timedelta(days=30)  # for a slower process. If one dies, torchrun ends the others
+_runs = itertools.count()
+
+
+class Team:
+    def __init__(self) -> None:
+        self.rank, self.size = _rank(), int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+        # torchrun's store outlives a restart, and a script may generate more than once.
+        self._prefix = f"monai_trt/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_runs)}"
+        try:
+            # The store alone: a process group would add connections between all nodes, or collide with the user's.
+            self._store: Any = next(torch.distributed.rendezvous("env://"))[0] if self.size > 1 else None
+        except (ValueError, RuntimeError) as error:
+            raise MaisiError(f"cannot reach the other processes: {first_line(error)}. Start with torchrun") from error
+
+    def share(self, seeds: Sequence[int]) -> Sequence[int]:
+        return seeds[self.rank :: self.size]
+
+    def gather(self, own: Any) -> list[Any]:
+        """What every process passed, in the first one. The others get only their own."""
+        if self.rank:
+            self._store.set(f"{self._prefix}/{self.rank}", json.dumps(own))
+            return [own]
+        keys = [f"{self._prefix}/{rank}" for rank in range(1, self.size)]
+        if keys:
+            self._store.wait(keys, _PATIENCE)
+        return [own, *(json.loads(self._store.get(key)) for key in keys)]
+
+
+def own_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if "LOCAL_RANK" in os.environ:
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def shows_progress() -> bool:
+    return _rank() == 0 and sys.stderr.isatty()
+
+
+def _rank() -> int:
+    return int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0

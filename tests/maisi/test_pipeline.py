@@ -1,0 +1,109 @@
+import json
+import shutil
+import threading
+
+import nibabel as nib
+import numpy as np
+import pytest
+
+from monai_trt.maisi import MaisiError, generate, outputs
+from tests.maisi.tiny import checkpoints, save_checkpoints, torso, write_mask
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def made(report):
+    return [sample["seed"] for sample in report["samples"] if not sample["skipped"]]
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "report.json"}
+
+
+def test_a_rerun_makes_only_what_is_missing_damaged_or_foreign(sampler, out):
+    first = generate(sampler(), out, samples=6)
+    before = contents(out)
+    (out / "label_1.nii.gz").unlink()
+    (out / "image_2.nii.gz").write_bytes(before["image_2.nii.gz"][:-20])
+    (out / "preview_3.png").write_bytes(before["preview_3.png"][:-200])
+    for name in ("image_{}.nii.gz", "label_{}.nii.gz", "preview_{}.png"):
+        shutil.copy(out / name.format(0), out / name.format(4))
+    (out / ".image_1.nii.gz.0123.part").touch()
+
+    report = generate(sampler(), out, samples=6)
+    assert made(report) == [1, 2, 3, 4]
+    assert contents(out) == before
+    assert report["samples"][5] == first["samples"][5] | {"skipped": True, "seconds": {}}
+    assert report == json.loads((out / "report.json").read_text())
+
+
+def test_other_settings_weights_or_masks_make_another_run_but_their_paths_do_not(sampler, tiny, out, tmp_path):
+    mask, files = write_mask(tmp_path / "mask.nii", torso()), checkpoints(tiny)
+    settings = {"mask": mask, "weights": save_checkpoints(tmp_path / "weights", files), "retries": 0}
+
+    def regenerates(**changes):
+        settings.update(changes)
+        return bool(made(generate(sampler(**settings), out)))
+
+    assert regenerates()
+    assert not regenerates(mask=mask.rename(tmp_path / "moved.nii"), cache=tmp_path, steps=2)
+    assert regenerates(steps=1)
+    assert regenerates(mask=write_mask(tmp_path / "moved.nii", torso()[::-1]))
+    files["autoencoder_v1.pt"]["post_quant_conv.conv.bias"] += 1
+    assert regenerates(weights=save_checkpoints(tmp_path / "weights", files))
+    assert regenerates(mask=None, image_only=True)
+    assert set(contents(out)) == {"image_0.nii.gz", "preview_0.png"}
+
+
+def test_each_seed_takes_its_own_mask_from_a_folder(sampler, out, tmp_path):
+    (masks := tmp_path / "masks").mkdir()
+    voxels = {"a.nii.gz": torso(), "b.NII": torso((20, 24, 16))}
+    for name, labels in voxels.items():
+        write_mask(masks / name, labels)
+    for litter in ("._a.nii.gz", "notes.txt"):
+        (masks / litter).write_text("not a mask")
+
+    report = generate(sampler(mask=masks), out, seed=3, samples=3)
+    for sample, name in zip(report["samples"], ("b.NII", "a.nii.gz", "b.NII"), strict=True):
+        assert sample["mask"] == str(masks / name)
+        np.testing.assert_array_equal(nib.load(out / sample["label"]).dataobj, voxels[name])
+        assert nib.load(out / sample["image"]).shape == voxels[name].shape
+
+    write_mask(masks / "c.nii", torso() / np.float32(7))
+    with pytest.raises(MaisiError, match=r"c\.nii holds values that are not whole"):
+        generate(sampler(mask=masks), tmp_path / "never", samples=3)
+    assert not (tmp_path / "never").exists()
+
+
+def test_a_volume_is_written_while_the_next_is_made_even_if_that_is_interrupted(sampler, out, monkeypatch):
+    interrupted, model = threading.Event(), sampler()
+    sample, write_volume = model.sample, outputs.write_volume
+
+    def sample_once(seed):
+        if seed:
+            interrupted.set()
+            raise KeyboardInterrupt
+        return sample(seed)
+
+    monkeypatch.setattr(model, "sample", sample_once)
+    monkeypatch.setattr(outputs, "write_volume", lambda *args: interrupted.wait(30) and write_volume(*args))
+    with pytest.raises(KeyboardInterrupt):
+        generate(model, out, samples=2)
+    report = json.loads((out / "report.json").read_text())
+    assert (made(report), report["complete"]) == ([0], False)
+    assert made(generate(sampler(), out, samples=2)) == [1]
+
+
+def test_a_failed_write_ends_the_run_and_keeps_the_earlier_sample(sampler, out, monkeypatch):
+    def fail(*args):
+        raise OSError(28, "No space left on device")
+
+    generate(sampler(), out)
+    before = contents(out)
+    monkeypatch.setattr(outputs, "draw_preview", fail)
+    with pytest.raises(MaisiError, match="No space left"):
+        generate(sampler(steps=1), out, samples=3)
+    assert contents(out) == before

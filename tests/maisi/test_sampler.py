@@ -1,0 +1,170 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from monai_trt import status
+from monai_trt.maisi import MaisiError, Sampler
+from monai_trt.maisi import sampler as sampler_module
+from monai_trt.maisi.anatomy_sizes import TABLE, complete_sizes
+from monai_trt.maisi.quality import find_outliers
+from tests.maisi.tiny import checkpoints, save_checkpoints, torso, write_config, write_mask
+
+
+@pytest.fixture
+def mask(tmp_path):
+    return write_mask(tmp_path / "mask.nii", torso())
+
+
+def distance(image, expected):
+    return np.linalg.norm(image - expected) / np.linalg.norm(expected - expected.mean())
+
+
+def test_all_five_networks_run_in_engines_and_agree_with_pytorch(tmp_path):
+    model = write_config(tmp_path / "ddpm.json", "ddpm")
+    settings = {"model": model, "anatomy_size": {"liver": 0.5}, "mask_steps": 2, "tile": (8, 8, 4), "guidance": 2}
+    settings |= {"region": ("chest", "pelvis"), "overlap": 0.5}
+    hooked = Sampler(**settings, cache=tmp_path)
+    volume, expected = hooked.sample(), Sampler(**settings, eager=True).sample()
+
+    on_gpu = torch.cuda.is_available()  # where fp16 flips the labels that tie
+    assert len(np.unique(expected.label)) > 5
+    assert (volume.label == expected.label).mean() > (0.8 if on_gpu else 0.999)
+    assert distance(volume.image, expected.image) < (0.5 if on_gpu else 1e-3)
+    records = {record.name: (record.builds, record.engine_calls) for record in status(hooked.networks)}
+    assert records == {
+        "controlnet": (1, 2),
+        "neutral_controlnet": (0, 2),
+        "diffusion_unet": (1, 4),
+        "autoencoder.decoder": (1, 3),
+        "mask_unet": (1, 2),
+        "mask_autoencoder.decoder": (1, 3),
+    }
+
+
+def test_a_volume_depends_on_its_seed_alone_and_has_air_outside_the_body(sampler, mask):
+    used = sampler(mask=mask)
+    other, volume = used.sample(1), used.sample(2)
+    np.testing.assert_array_equal(volume.image, sampler(mask=mask).sample(2).image)
+    np.testing.assert_array_equal(volume.label, torso(), strict=True)
+    assert distance(other.image, volume.image) > 0.1
+    assert (volume.image[torso() == 0] == -1000).all()
+    assert (volume.image[torso() > 0] > -1000).mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        ("rflow", {"modality": "ct_contrast"}),
+        ("rflow", {"guidance": 3}),
+        ("rflow", {"spacing": (1, 2, 3.01)}),
+        ("rflow", {"tile": (4, 8, 8)}),
+        ("ddpm", {"region": ("head", "pelvis")}),
+    ],
+)
+def test_a_setting_reaches_the_image(tmp_path, mask, kind, change):
+    settings = {"model": write_config(tmp_path / "model.json", kind), "mask": mask, "eager": True}
+    assert distance(Sampler(**settings, **change).sample().image, Sampler(**settings).sample().image) > 1e-6
+
+
+def test_the_region_comes_from_the_mask(tmp_path, mask):
+    settings = {"model": write_config(tmp_path / "model.json", "ddpm"), "mask": mask, "eager": True}
+    given = Sampler(**settings, region=("chest", "abdomen")).sample()
+    np.testing.assert_array_equal(Sampler(**settings).sample().image, given.image)
+
+    write_mask(mask, torso() * 0)
+    with pytest.raises(MaisiError, match=r"mask\.nii has no organ.*--region"):
+        Sampler(**settings).sample()
+
+
+def test_an_image_alone_has_no_label_and_no_background(sampler):
+    volume = sampler(image_only=True, modality="mri_t2", size=(8, 12, 4), spacing=(1, 2, 3), guidance=2).sample()
+    assert volume.label is None
+    assert volume.image.shape == (8, 12, 4)
+    assert volume.image.min() > 0
+    np.testing.assert_array_equal(volume.affine, np.diag([1, 2, 3, 1]))
+
+
+def test_anatomy_renumbers_the_label_and_leaves_the_image(sampler, mask):
+    volume = sampler(mask=mask, anatomy=["Hepatic_tumor", 30]).sample()
+    np.testing.assert_array_equal(volume.label, (torso() == 26) + 2 * (torso() == 30))
+    np.testing.assert_array_equal(volume.image, sampler(mask=mask).sample().image)
+
+
+def test_a_generated_mask_follows_the_sizes_and_the_grid(sampler):
+    small, large = (
+        sampler(anatomy_size={"liver": size}, mask_steps=3, size=(16, 16, 32)).sample() for size in (0.1, 0.9)
+    )
+    assert (small.label != large.label).any()
+    assert small.label.shape == small.image.shape == (16, 16, 32)
+    assert small.affine.diagonal().tolist() == [1.5, 1.5, 0.75, 1]
+
+
+def test_sizes_that_are_left_out_come_from_the_nearest_training_mask(tmp_path):
+    with pytest.raises(MaisiError, match="Add --download"):
+        complete_sizes({"liver": 0.7}, tmp_path)
+    (tmp_path / TABLE).write_text(json.dumps([{"organ_size": [size] * 5 + [-1] * 5} for size in (0.2, 0.6, 0.9)]))
+    assert complete_sizes({"liver": 0.7}, tmp_path) == [0.6, 0.7, 0.6, 0.6, 0.6, *[-1] * 5]
+    (tmp_path / TABLE).write_text('[{"organ_size": [1]}]')
+    with pytest.raises(MaisiError, match="ten organ sizes"):
+        complete_sizes({"liver": 0.7}, tmp_path)
+
+
+def test_the_quality_check_names_the_organs_whose_median_is_off():
+    labels = torch.from_numpy(torso())
+    image = torch.where(labels == 1, 60.0, -800.0)
+    image[4, 4:12, 1:7] = 1000  # a minority of the liver
+    assert find_outliers(image, labels) == {}
+    assert find_outliers(image + 500, labels) == {"liver": 560, "lung": -300}
+
+
+def test_a_failed_check_is_retried_with_seeded_noise_and_the_first_image_stays_if_all_fail(sampler, mask, monkeypatch):
+    def sample(*verdicts):
+        remaining = iter(verdicts)
+        monkeypatch.setattr(sampler_module, "find_outliers", lambda *_: next(remaining))
+        return sampler(mask=mask, retries=2).sample(4)
+
+    bad = {"liver": 500.0}
+    first, second, again, hopeless = sample({}), sample(bad, {}), sample(bad, {}), sample(bad, bad, bad)
+    assert [(v.record["attempts"], v.record["outliers"]) for v in (first, second, hopeless)] == [
+        (1, {}),
+        (2, {}),
+        (3, bad),
+    ]
+    assert distance(second.image, first.image) > 0.1
+    np.testing.assert_array_equal(again.image, second.image)
+    np.testing.assert_array_equal(hopeless.image, first.image)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"mask_generation_diffusion_def": {"_target_": "scripts.own.MaskUNet"}},
+            "cannot import the class scripts.own",
+        ),
+        ({"noise_scheduler": {"_target_": "NoSuchScheduler"}}, "cannot import the class NoSuchScheduler"),
+        ({"noise_scheduler": "rflow"}, "has no _target_"),
+        ({"autoencoder_def": None}, "has no autoencoder_def"),
+        ({"latent_channels": None}, "cannot make the model's"),
+    ],
+)
+def test_a_config_that_cannot_work_is_refused_with_the_cause(tmp_path, changes, message):
+    with pytest.raises(MaisiError, match=message):
+        Sampler(model=write_config(tmp_path / "model.json", **changes), eager=True).sample()
+
+
+def test_what_would_spoil_a_trained_image_gives_a_warning(tmp_path, tiny, caplog):
+    Sampler(model=write_config(tmp_path / "ddpm.json", "ddpm"), anatomy_size={"liver": 1}, mask_steps=3).check([0])
+    assert "--steps 2 leaves noise" in caplog.text
+    assert "--mask-steps 3 leaves noise" in caplog.text
+
+    organs = write_mask(tmp_path / "organs.nii", torso() % 200)
+    Sampler(model=tiny, mask=organs, weights=save_checkpoints(tmp_path, checkpoints(tiny))).check([0])
+    assert "organs.nii has no label 200" in caplog.text
+
+
+def test_an_unknown_keyword_lists_the_choices():
+    with pytest.raises(MaisiError, match=r"no 'sise': choose from .*size"):
+        Sampler(sise=(8, 8, 8))
