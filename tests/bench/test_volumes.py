@@ -1,0 +1,31 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from monai_trt.bench import volumes
+from monai_trt.bench.volumes import measure_volumes, parse_size, volume_table
+from monai_trt.maisi import MaisiError
+from tests.maisi.tiny import write_config
+
+
+def test_a_size_is_measured_cold_warm_and_written(tmp_path, monkeypatch):
+    # In this process: each new one would import MONAI again.
+    monkeypatch.setattr(volumes, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(volumes, "in_turns", lambda jobs, _: (list(job())[-1] for job in jobs))
+    model = write_config(tmp_path / "tiny.json")
+    (result,) = measure_volumes([parse_size("16")], 2, tmp_path, model=model, image_only=True)
+
+    assert result.reason is None
+    assert result.cold_s > result.warm_s > 0
+    assert result.speed_up == result.eager.seconds / result.monai_trt.seconds
+    assert 0 < result.difference_hu < (10 if torch.cuda.is_available() else 0.01)
+    assert [usage.write_s > 0 for usage in result.written] == [True, True]
+    assert "| 16x16x16 | written 2 |" in volume_table([result])
+
+
+def test_a_bad_size_is_refused_before_any_process_starts(tmp_path):
+    with pytest.raises(ValueError, match="not a size"):
+        parse_size("512x512")
+    with pytest.raises(MaisiError, match="Try --size 256 256 96"):
+        next(measure_volumes([parse_size("256x256x100")], 1, tmp_path))
