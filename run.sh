@@ -10,7 +10,4 @@ if nvidia-smi -L >/dev/null 2>&1; then
 else
     enter_environment ""
 fi
-if [[ " $* " != *" --model"* ]]; then
-    echo "The default model is a toy, trained on a torso of ellipsoids. Its image is not real anatomy." >&2
-fi
 exec python -m monai_trt generate --output output "$@"

@@ -58,9 +58,7 @@ def train(
     """Minimise `batch_loss`, and return its course. The rate follows the clock, so a slow device anneals too."""
     trained = [weight for weight in weights if weight.requires_grad]
     muon = Muon(filter(_is_hidden_kernel, trained))
-    adam = torch.optim.Adam(
-        [weight for weight in trained if not _is_hidden_kernel(weight)], betas=(0.9, 0.95), fused=True
-    )
+    adam = torch.optim.Adam([weight for weight in trained if not _is_hidden_kernel(weight)], betas=(0.9, 0.95))
 
     def step(rate: float) -> torch.Tensor:
         adam.param_groups[0]["lr"] = rate

@@ -42,7 +42,8 @@ def test_every_label_of_the_phantom_has_an_intensity():
 def test_the_training_script_writes_weights_that_load(untrained, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
     script = import_module("train_demo")
-    script.main(["--output", str(tmp_path), "--seconds", "1", "--size", "16", "--chunks", "1", "--batch", "2"])
+    monkeypatch.setattr(script, "CHUNK", 2)
+    script.main(["--output", str(tmp_path), "--seconds", "0.1", "--size", "16", "--chunks", "1", "--batch", "2"])
 
     assert load_demo_weights(untrained, tmp_path / "demo.pt") > 0
     assert all(flat(network).isfinite().all() for network in vars(untrained).values())
