@@ -69,6 +69,8 @@ class Masks:
         """Where masks are generated, the phantom only warms the networks up. An image alone needs just a grid."""
         settings, definition = self._job.settings, self._job.definition
         size, spacing = settings.size or definition["output_size"], settings.spacing or definition["spacing"]
+        check_size(definition, size)
+        check_spacing(spacing, "the spacing")
         if settings.image_only:
             return LabelMap(np.zeros(size, np.uint8), np.diag([*spacing, 1.0]))
         return draw_phantom(size, spacing)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from monai.bundle import ComponentLocator, ConfigComponent, ConfigParser
-from monai.networks.schedulers import RFlowScheduler
+from monai.networks.schedulers import DDIMScheduler, DDPMScheduler, RFlowScheduler
 
 from monai_trt.maisi.errors import MaisiError, first_line
 
@@ -54,8 +54,26 @@ def _read_config(file: Path) -> Definition:
     if missing := [key for key in _REQUIRED if key not in config]:
         raise MaisiError(f"the model {file} has no {missing[0]}. Give a network config, like config_network_rflow.json")
     classes = {key: _class_of(config, key) for key in config if key.endswith(("_def", "noise_scheduler"))}
+    for key, kind in classes.items():
+        if key.endswith("scheduler") and not issubclass(kind, RFlowScheduler | DDPMScheduler | DDIMScheduler):
+            raise MaisiError(f"the model's {key} must be RFlowScheduler, DDPMScheduler or DDIMScheduler")
     published = read_definition("rflow" if issubclass(classes["noise_scheduler"], RFlowScheduler) else "ddpm")
-    return {key: value for key, value in published.items() if key.startswith(_DEFAULTS)} | config
+    definition = {key: value for key, value in published.items() if key.startswith(_DEFAULTS)} | config
+    _check_numbers(definition)
+    return definition
+
+
+def _check_numbers(definition: Definition) -> None:
+    """Those that are read before any network is made, which would otherwise fail far from the cause."""
+    values: list[tuple[str, Any, int | None]] = [(key, definition[key], 3) for key in ("output_size", "spacing")]
+    values.append(("num_inference_steps", [definition["num_inference_steps"]], 1))
+    values.append(("num_train_timesteps", [argument(definition, "noise_scheduler", "num_train_timesteps")], 1))
+    values += [(f"num_channels of {key}", argument(definition, key, "num_channels"), None) for key in _REQUIRED[:2]]
+    for name, value, count in values:
+        are_numbers = isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value)
+        if not are_numbers or count not in (None, len(value)):
+            wanted = {1: "a number", 3: "three numbers", None: "a list of numbers"}[count]
+            raise MaisiError(f"the model's {name} must be {wanted}")
 
 
 def _class_of(definition: Definition, key: str) -> type:
