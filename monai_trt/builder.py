@@ -9,6 +9,7 @@ from torch import nn
 
 from . import hoist, ranges, verify
 from .backends import Backend
+from .backends.packing import pack
 from .cache.sources import Sources
 from .eager import rehearse
 from .errors import (
@@ -151,7 +152,7 @@ class Builder:
             call.names[index] for index in call.positions(self.options.hoist) if call.names[index] in graph.inputs
         ]
         parts = self._parts(graph, precision, hoisted)
-        data = hoist.pack(parts) if len(parts) > 1 else parts[0]
+        data = pack(parts) if len(parts) > 1 else parts[0]
         plan = Plan(
             self.backend.name,
             precision.name,

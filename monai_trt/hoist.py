@@ -1,29 +1,18 @@
 """`hoist`: a plan in two stages, of which the first runs once for each value of its inputs."""
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
 from .backends import Backend, Engine
+from .backends.packing import Kernels, unpack
 from .backends.sizes import shape_at
 from .export import split_stages
 from .log import Log
 from .options import Profile
 from .plan import Plan
-
-_LENGTH_BYTES = 8
-
-
-def pack(parts: Sequence[bytes]) -> bytes:
-    return b"".join(piece for part in parts for piece in (len(part).to_bytes(_LENGTH_BYTES, "little"), part))
-
-
-def unpack(data: bytes) -> tuple[bytes, bytes]:
-    end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
-    return data[_LENGTH_BYTES:end], data[end + _LENGTH_BYTES :]
 
 
 def stages(
@@ -53,7 +42,7 @@ def _stage_profiles(stage: ir.Model, whole: ir.Model, profiles: tuple[Profile, .
 
 
 class StagedEngine:
-    def __init__(self, first: Engine, second: Engine, kernels: tuple[bytes, bytes], log: Log) -> None:
+    def __init__(self, first: Engine, second: Engine, kernels: Kernels, log: Log) -> None:
         self._stages, self._kernels, self._log = (first, second), kernels, log
         self._seen: list[Any] = []
         self._results: dict[str, torch.Tensor] | None = None
@@ -88,16 +77,17 @@ class StagedEngine:
             result.record_stream(torch.cuda.current_stream(result.device))
         return second(inputs | self._results, profile)
 
+    def layer_times(self, inputs: dict[str, torch.Tensor], profile: int) -> list[tuple[str, float]]:
+        first, second = self._stages
+        return second.layer_times(inputs | first(inputs, profile), profile)
+
     def new_kernels(self) -> bytes | None:
-        first, second = (stage.new_kernels() for stage in self._stages)
-        if not first and not second:
-            return None
-        self._kernels = first or self._kernels[0], second or self._kernels[1]
-        return pack(self._kernels)
+        return self._kernels.renewed(self._stages)
 
 
 def load_engine(backend: Backend, plan: Plan, data: bytes, kernels: bytes | None, cuda_graph: bool, log: Log) -> Engine:
     if not plan.hoisted:
         return backend.load(data, kernels, cuda_graph)
-    (first, second), cached = unpack(data), unpack(kernels or b"")
-    return StagedEngine(backend.load(first, cached[0], False), backend.load(second, cached[1], cuda_graph), cached, log)
+    (first, second), cached = unpack(data), Kernels(kernels, 2)
+    engines = backend.load(first, cached.parts[0], False), backend.load(second, cached.parts[1], cuda_graph)
+    return StagedEngine(*engines, cached, log)

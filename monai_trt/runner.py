@@ -41,18 +41,21 @@ class Runner:
             self._profiles[call.shapes] = self.plan.conditions.profile_for(named_shapes(call))
         return self._profiles[call.shapes]
 
-    def compute(self, call: Call) -> list[torch.Tensor]:
-        """The engine's outputs, with PyTorch's dtypes and devices. The inputs are left as they are."""
-        device, dtypes, profile = self.family.device, self.plan.inputs, self._profile(call)
-        assert self.engine is not None and profile is not None
-        inputs = {
+    def inputs(self, call: Call) -> dict[str, torch.Tensor]:
+        device, dtypes = self.family.device, self.plan.inputs
+        return {
             name: _feed(leaf, dtypes[name], device)
             for name, leaf in zip(self.names, call.leaves, strict=True)
             if name in dtypes
         }
+
+    def compute(self, call: Call) -> list[torch.Tensor]:
+        """The engine's outputs, with PyTorch's dtypes and devices. The inputs are left as they are."""
+        device, profile = self.family.device, self._profile(call)
+        assert self.engine is not None and profile is not None
         if isinstance(self.engine, StagedEngine):
             self.engine.notice([call.given[self.names.index(name)] for name in self.plan.hoisted])
-        results = self.engine(inputs, profile)
+        results = self.engine(self.inputs(call), profile)
         return [
             results[output.name].to("cpu" if output.on_host else device, output.dtype) for output in self.plan.outputs
         ]

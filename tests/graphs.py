@@ -1,5 +1,6 @@
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
@@ -16,6 +17,7 @@ def export(model, inputs, precision, **args):
     call = read_call(read_signature(model.forward), (), inputs, DEVICE, ())
     profiles = next(iter(ranges.candidates(call, parse_options(args))), ())
     tensorrt = pytest.importorskip("monai_trt.backends.tensorrt", reason="needs TensorRT", exc_type=ImportError)
-    target = tensorrt.TensorRT.target(precision)
+    with patch.object(tensorrt.TensorRT, "_is_tuned", True):  # which gives the most rewrites, and needs no GPU
+        target = tensorrt.TensorRT(DEVICE).target(precision)
     graph = capture(model, call, probe(model, call, lambda: nullcontext(set())), target, profiles, frozenset())
     return replace(graph, model=lowered(graph.model, Precision(precision))), call

@@ -2,6 +2,7 @@
 
 import torch
 from monai.networks import nets
+from torch import nn
 
 from monai_trt.maisi import build_network
 from tests.helpers import DEVICE, rand
@@ -56,3 +57,23 @@ NETWORKS = {
         {"x": rand(1, 1, 16, 16)},
     ),
 }
+
+
+class Attentive(nn.Module):
+    """Attentions in a row and side by side, with values that cross them and outputs before and after them."""
+
+    def __init__(self, head=32, attn_mask=None, **options):
+        super().__init__()
+        self.stem, self.qkv, self.head, self.options = nn.Conv3d(8, 64, 3, padding=1), nn.Linear(64, 192), head, options
+        self.register_buffer("mask", attn_mask)
+
+    def attend(self, image):
+        qkv = self.qkv(image.flatten(2).mT).unflatten(2, (3, -1, self.head)).permute(2, 0, 3, 1, 4)
+        return nn.functional.scaled_dot_product_attention(*qkv, self.mask, scale=2.0, **self.options)
+
+    def forward(self, x):
+        early = self.stem(x)
+        pooled = early.amax((2, 3, 4))
+        middle = early + self.attend(early).mT.reshape(early.shape)
+        last = self.attend(middle) + self.attend(early.flip(2))
+        return last.mT.reshape(early.shape) * pooled[..., None, None, None] + early + x[:, :1], early, last

@@ -1,6 +1,7 @@
 """ONNX Runtime, in fp32 on the CPU. A plan is the ONNX model, or a zip of it and its weights if it is large."""
 
 import io
+import json
 import tempfile
 import zipfile
 from pathlib import Path
@@ -48,8 +49,10 @@ class OnnxRuntime:
 
 
 class Session:
-    def __init__(self, model: bytes | Path) -> None:
+    def __init__(self, model: bytes | Path, trace: Path | None = None) -> None:
+        self._model = model
         options = ort.SessionOptions()
+        options.enable_profiling, options.profile_file_prefix = trace is not None, str(trace)
         options.log_severity_level = 4  # failures arrive as exceptions
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.force_spinning_stop", "1")  # torch needs the cores between calls
@@ -66,6 +69,15 @@ class Session:
         except Exception as error:
             raise RunError(f"ONNX Runtime failed: {error}") from error
         return {name: torch.from_numpy(array) for name, array in zip(self._outputs, arrays, strict=True)}
+
+    def layer_times(self, inputs: dict[str, torch.Tensor], profile: int) -> list[tuple[str, float]]:
+        with tempfile.TemporaryDirectory() as folder:
+            traced = Session(self._model, Path(folder, "trace"))
+            for _ in range(2):  # the first run allocates
+                traced(inputs, profile)
+            events = json.loads(Path(traced._session.end_profiling()).read_text())
+        nodes = [(event["name"], event["dur"] / 1000) for event in events if event["cat"] == "Node"]
+        return [(name.removesuffix("_kernel_time"), ms) for name, ms in nodes[len(nodes) // 2 :]]
 
     def new_kernels(self) -> None:
         return None

@@ -13,6 +13,9 @@ class Engine(Protocol):
     def __call__(self, inputs: dict[str, torch.Tensor], profile: int) -> dict[str, torch.Tensor]:
         """Fresh outputs, in order with torch's current stream."""
 
+    def layer_times(self, inputs: dict[str, torch.Tensor], profile: int) -> list[tuple[str, float]]:
+        """Each layer's name and milliseconds in one run. Later calls may be slower."""
+
     def new_kernels(self) -> bytes | None:
         """What makes the next load faster, if there is more of it than when last asked."""
 

@@ -29,6 +29,7 @@ def test_each_thread_on_a_stream_of_its_own(hook, use_cuda_graph):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, [1, 64, 64, 4096]))
     assert record(model).engine_calls == 81
+    assert (model._trt_compiler.engine._replay is not None) == use_cuda_graph
 
 
 @pytest.mark.parametrize("use_cuda_graph", [False, True])

@@ -5,13 +5,18 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ...export.rewrites import REWRITES
+from ...export.rewrites import GENERAL, REWRITES
 from ...options import Profile
 from ...target import Target
+from ..protocol import Engine
+from . import chain
 from .build import build_plan
+from .cutting import cut_at_attention
 from .device import on_device
 from .engine import TrtEngine
-from .library import trt
+from .library import IS_RTX, trt
+
+_HOPPER = 9
 
 
 class TensorRT:
@@ -20,15 +25,20 @@ class TensorRT:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
+    @property
+    def _is_tuned(self) -> bool:
+        """Whether this is the library and the kind of GPU on which the narrower optimisations were measured."""
+        return IS_RTX and torch.cuda.get_device_capability(self._device)[0] == _HOPPER
+
     def precision(self, wanted: str) -> str:
         return wanted
 
-    @staticmethod
-    def target(precision: str) -> Target:
+    def target(self, precision: str) -> Target:
         halves = (torch.float16, torch.bfloat16)
         if precision == "fp32":  # it has no fused attention, and is chosen for accuracy, not speed
             return Target(21, ("constants",), halves)
-        return Target(23 if hasattr(trt, "IAttention") else 21, tuple(REWRITES), halves)
+        rewrites = REWRITES if precision != "tf32" and self._is_tuned else GENERAL
+        return Target(23 if hasattr(trt, "IAttention") else 21, tuple(rewrites), halves)
 
     def environment(self) -> dict[str, str]:
         return {trt.__name__: trt.__version__, "gpu": torch.cuda.get_device_name(self._device)}
@@ -38,8 +48,12 @@ class TensorRT:
     ) -> bytes:
         torch.cuda.empty_cache()  # the builder cannot use what torch has reserved
         with on_device(self._device):
+            if self._is_tuned and (links := cut_at_attention(model)) and chain.is_available(log):
+                return chain.build(links, lambda link: build_plan(link, precision, (), build_args, log))
             return build_plan(model, precision, profiles, build_args, log)
 
-    def load(self, plan: bytes, kernels: bytes | None, cuda_graph: bool) -> TrtEngine:
+    def load(self, plan: bytes, kernels: bytes | None, cuda_graph: bool) -> Engine:
         with on_device(self._device):
+            if plan.startswith(chain.MAGIC):
+                return chain.Chain(plan, kernels, self._device)
             return TrtEngine(plan, kernels, self._device, cuda_graph)

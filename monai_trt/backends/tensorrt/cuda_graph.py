@@ -2,8 +2,13 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import torch
+
+from ...errors import RunError
 
 
 class _Scratch:
@@ -26,28 +31,42 @@ class Replay:
             self.scratch.memory = self.scratch.memory.new_empty(0)  # freed first, so the two are never held at once
             self.scratch.memory = self.scratch.memory.new_empty(scratch_bytes)
         self._memory = weakref.ref(self.scratch.memory)
-        self._graph = torch.cuda.CUDAGraph()
 
     def is_current(self) -> bool:
         """False once a larger engine has moved the scratch memory."""
         return self._memory() is self.scratch.memory
 
-    def capture(self, stream: torch.cuda.Stream, enqueue: Callable[[], None]) -> bool:
+    def capture(self, enqueue: Callable[[int], None]) -> bool:
+        """Torch's own capture would break other threads that draw random numbers meanwhile."""
         try:
-            with torch.cuda.stream(stream):
-                self._graph.capture_begin(capture_error_mode="thread_local")
+            from cuda.bindings import driver
+
+            with ExitStack() as cleanup:
+                stream = _result(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+                cleanup.callback(driver.cuStreamDestroy, stream)
+                _result(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
                 try:
-                    enqueue()
+                    enqueue(int(stream))
                 finally:
-                    self._graph.capture_end()
-        except RuntimeError:
+                    graph = _result(driver.cuStreamEndCapture(stream))
+                    cleanup.callback(driver.cuGraphDestroy, graph)
+                executable = _result(driver.cuGraphInstantiate(graph, 0))
+        except (ImportError, RunError):
             return False
+        weakref.finalize(self, driver.cuGraphExecDestroy, executable)
+        self._launch = partial(driver.cuGraphLaunch, executable)
         return True
 
     def run(self, stream: torch.cuda.Stream, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
         with torch.cuda.stream(stream):
             for buffer, tensor in zip(self.inputs, inputs, strict=True):
                 buffer.copy_(tensor)
-            self._graph.replay()
+            _result(self._launch(stream.cuda_stream))
             for tensor, buffer in zip(outputs, self.outputs, strict=True):
                 tensor.copy_(buffer)
+
+
+def _result(returned: tuple[Any, ...]) -> Any:
+    if returned[0]:
+        raise RunError(f"A CUDA graph failed with {returned[0]!r}. Set use_cuda_graph=False.")
+    return returned[-1]

@@ -39,6 +39,15 @@ def _checked(result: Any, action: str) -> Any:
     return result
 
 
+class _Profiler(trt.IProfiler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.times: list[tuple[str, float]] = []
+
+    def report_layer_time(self, name: str, ms: float) -> None:
+        self.times.append((name, ms))
+
+
 class TrtEngine:
     def __init__(self, plan: bytes, kernels: bytes | None, device: torch.device, cuda_graph: bool) -> None:
         self._device = device
@@ -56,8 +65,8 @@ class TrtEngine:
 
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self._dtypes = {name: _DTYPES[engine.get_tensor_dtype(name)] for name in names}
-        self._inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
-        self._outputs = [name for name in names if name not in self._inputs]
+        self.inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+        self._outputs = [name for name in names if name not in self.inputs]
         if on_host := [name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST]:
             raise RunError(f"The values of {on_host} set a shape inside the engine. Pass them as Python ints.")
 
@@ -92,7 +101,7 @@ class TrtEngine:
 
     def __call__(self, inputs: dict[str, torch.Tensor], profile: int) -> dict[str, torch.Tensor]:
         with on_device(self._device):
-            feeds = [_bindable(inputs[name], self._dtypes[name]) for name in self._inputs]
+            feeds = [_bindable(inputs[name], self._dtypes[name]) for name in self.inputs]
             if (setting := (profile, [feed.shape for feed in feeds])) != self._setting:
                 self._configure(*setting)
             if self._cuda_graph and not torch.cuda.is_current_stream_capturing():
@@ -102,6 +111,12 @@ class TrtEngine:
                 outputs = self._new_outputs()
                 self._run([*feeds, *outputs], self._allocate((self._scratch_bytes,), torch.uint8))
         return dict(zip(self._outputs, outputs, strict=True))
+
+    def layer_times(self, inputs: dict[str, torch.Tensor], profile: int) -> list[tuple[str, float]]:
+        self._context.profiler = self._profiler = _Profiler()
+        self._cuda_graph = False  # a replay is not profiled
+        self(inputs, profile)
+        return self._profiler.times
 
     def _configure(self, profile: int, shapes: list[torch.Size]) -> None:
         context = self._context
@@ -115,7 +130,7 @@ class TrtEngine:
             except RuntimeError:  # this one raises instead
                 changed = False
             _checked(changed, "change profile")
-        for name, shape in zip(self._inputs, shapes, strict=True):
+        for name, shape in zip(self.inputs, shapes, strict=True):
             if not context.set_input_shape(name, tuple(shape)):
                 raise ShapeError(f"TensorRT rejects shape {tuple(shape)} for input {name!r}.{LOG.take()}")
         self._output_shapes = [_dimensions(context.get_tensor_shape(name), name) for name in self._outputs]
@@ -136,15 +151,15 @@ class TrtEngine:
         ]
 
     def _run(self, tensors: list[torch.Tensor], scratch: torch.Tensor) -> None:
-        for name, tensor in zip((*self._inputs, *self._outputs), tensors, strict=True):
+        for name, tensor in zip((*self.inputs, *self._outputs), tensors, strict=True):
             # TensorRT wants an address even for an empty tensor.
             address = tensor.data_ptr() or _placeholder(self._device).data_ptr()
             _checked(self._context.set_tensor_address(name, address), "bind a tensor")
         self._context.set_device_memory(scratch.data_ptr(), scratch.numel())
-        self._in_order(self._enqueue)
+        self._in_order(lambda: self._enqueue(self._stream.cuda_stream))
 
-    def _enqueue(self) -> None:
-        _checked(self._context.execute_async_v3(self._stream.cuda_stream), "run the engine")
+    def _enqueue(self, stream: int) -> None:
+        _checked(self._context.execute_async_v3(stream), "run the engine")
 
     def _in_order(self, launch: Any) -> None:
         """Torch's stream waits for the engine, so it cannot reuse a freed temporary that the engine still reads."""
@@ -167,9 +182,11 @@ class TrtEngine:
             self._run([*replay.inputs, *replay.outputs], replay.scratch.memory)  # the first run does lazy set-up
             with _lock:
                 capturable = not IS_RTX or self._context.is_stream_capturable(self._stream.cuda_stream)
-                captured = capturable and replay.capture(self._stream, self._enqueue)
+                captured = capturable and replay.capture(self._enqueue)
             if not captured:
-                logging.getLogger("monai_trt").warning("This engine cannot be captured, and runs without a CUDA graph.")
+                logging.getLogger("monai_trt").warning(
+                    "This engine runs without a CUDA graph: it cannot be captured, or cuda-bindings is not installed."
+                )
                 self._cuda_graph = False
                 return replay.outputs
             self._replay = replay

@@ -7,18 +7,22 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from . import (
     constants,
+    deep_convolution,
+    groups_of_six,
     linear_into_convolution,
     linear_upsampling,
+    narrow_convolution,
     nearest_into_convolution,
     nearest_upsampling,
+    odd_projection,
     transposed_convolution,
     transposed_convolution_3,
 )
 
-__all__ = ["REWRITES", "apply_rewrites"]
+__all__ = ["GENERAL", "REWRITES", "apply_rewrites"]
 
 # Folding comes first, since the others need constant weights. The last two take the Resize nodes that are left.
-REWRITES: dict[str, Callable[[ir.Model], int]] = {
+GENERAL: dict[str, Callable[[ir.Model], int]] = {
     "constants": constants.rewrite,
     "transposed_convolution": transposed_convolution.rewrite,
     "transposed_convolution_3": transposed_convolution_3.rewrite,
@@ -26,6 +30,13 @@ REWRITES: dict[str, Callable[[ir.Model], int]] = {
     "linear_into_convolution": linear_into_convolution.rewrite,
     "linear_upsampling": linear_upsampling.rewrite,
     "nearest_upsampling": nearest_upsampling.rewrite,
+}
+# The others suit the kernels that TensorRT-RTX has for Hopper. They add work, so elsewhere they may lose.
+REWRITES = GENERAL | {
+    "narrow_convolution": narrow_convolution.rewrite,
+    "deep_convolution": deep_convolution.rewrite,
+    "odd_projection": odd_projection.rewrite,
+    "groups_of_six": groups_of_six.rewrite,
 }
 
 

@@ -1,6 +1,7 @@
 """Replaces nodes. Every new value has its type and shape, which the lowering of precision and the size checks read."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import count
 from typing import Any
 
@@ -28,7 +29,7 @@ class Editor:
         return result
 
     def constant(self, array: np.ndarray) -> ir.Value:
-        tensor = ir.tensor(array, name=next(self._names))
+        tensor = ir.tensor(np.asarray(array, order="C"), name=next(self._names))
         value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape))
         value.const_value = tensor
         self._graph.register_initializer(value)
@@ -50,6 +51,36 @@ class Editor:
         shape = shape_of(values[0])
         shape[axis] = sum(shape_of(value)[axis] for value in values)
         return self.node("Concat", values, shape, axis=axis)
+
+    def transpose(self, value: ir.Value, order: Sequence[int]) -> ir.Value:
+        shape = shape_of(value)
+        order = [axis % len(shape) for axis in order]
+        return self.node("Transpose", [value], [shape[axis] for axis in order], perm=order)
+
+    def channels_last(self, value: ir.Value) -> ir.Value:
+        return self.transpose(value, [0, *range(2, len(shape_of(value))), 1])
+
+    def channels_first(self, value: ir.Value) -> ir.Value:
+        return self.transpose(value, [0, -1, *range(1, len(shape_of(value)) - 1)])
+
+    def sum(self, terms: Sequence[ir.Value]) -> ir.Value:
+        return reduce(lambda total, term: self.node("Add", [total, term], shape_of(total)), terms)
+
+    def biased(self, value: ir.Value, bias: np.ndarray | None) -> ir.Value:
+        shape = shape_of(value)
+        return value if bias is None else self.node("Add", [value, bias.reshape(-1, *[1] * len(shape[2:]))], shape)
+
+    def convolution(
+        self, source: ir.Value, weight: np.ndarray, bias: np.ndarray | None = None, strides: Sequence[int] = ()
+    ) -> ir.Value:
+        """It pads each side with one zero."""
+        batch, _, *sizes = shape_of(source)
+        kernel, strides = weight.shape[2:], strides or [1] * len(sizes)
+        sizes = [(size + 2 - taps) // stride + 1 for size, taps, stride in zip(sizes, kernel, strides, strict=True)]
+        weights = [weight] if bias is None else [weight, bias]
+        return self.node(
+            "Conv", [source, *weights], [batch, len(weight), *sizes], pads=[1, 1] * len(sizes), strides=strides
+        )
 
 
 def integers(values: Sequence[int]) -> np.ndarray:

@@ -1,19 +1,15 @@
-"""Linear doubling and a convolution with kernel 3 are one with kernel 3 at the low resolution, and a shuffle.
+"""Linear doubling and a convolution with kernel 3, in half the arithmetic.
 
-The arithmetic is the same, but the doubled input is never written. At the borders the doubling repeats the edge and
-the convolution then pads with zeros, which no padding of the input imitates: so thin slabs there stay as they were.
+Both are linear, so along the last axis they can swap places: each of the three taps is applied at the low resolution,
+and the three results are doubled, shifted and added. Swapping a second axis would move more data than it saves work.
 """
 
 import numpy as np
 import onnx_ir as ir
 
 from .editing import Editor, replace_nodes
+from .linear_upsampling import double
 from .matching import shape_of, upsampled_convolution
-from .subpixel import subpixel_convolution
-
-# The doubled u[2i - 1], u[2i], u[2i + 1] and u[2i + 2], as shares of x[i - 1], x[i] and x[i + 1].
-_DOUBLED = np.array([[3, 1, 0], [1, 3, 0], [0, 3, 1], [0, 1, 3]]) / 4
-_TAPS = np.stack([_DOUBLED[:3].T, _DOUBLED[1:].T])
 
 
 def rewrite(model: ir.Model) -> int:
@@ -21,28 +17,34 @@ def rewrite(model: ir.Model) -> int:
 
 
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
-    found = upsampled_convolution(node, "linear")
-    if found is None or min(shape_of(found.source)[2:]) < 3:  # all border
+    if (found := upsampled_convolution(node, "linear")) is None:
         return None
     large = node.inputs[0]
     assert large is not None
     if len(large.uses()) > 1 or large.is_graph_output():  # it is written anyway
         return None
 
-    def as_before(slab: ir.Value) -> ir.Value:
-        batch, channels, *sizes = shape_of(slab)
-        sizes = [2 * size for size in sizes]
-        scales = np.array([1, 1, *[2] * len(sizes)], np.float32)
-        slab = edit.node("Resize", [slab, None, scales], [batch, channels, *sizes], mode="linear")
-        return edit.node("Conv", [slab, *node.inputs[1:]], [batch, len(found.weight), *sizes], pads=[1, 1] * len(sizes))
+    source, channels = found.source, len(found.weight)
+    for axis in reversed(range(2, found.weight.ndim - 1)):
+        source = double(edit, source, axis)
+    taps = edit.convolution(source, np.concatenate(np.split(found.weight, 3, -1)))  # with a zero at either end
 
-    result = subpixel_convolution(edit, found, _TAPS, padding=(0, 0))
-    for axis in reversed(range(2, found.weight.ndim)):
-        # The two outermost outputs depend on the two outermost inputs. The axes before this one have no borders yet.
-        inner = dict.fromkeys(range(2, axis), (2, -2))
-        first, last = (
-            edit.slice(as_before(edit.slice(found.source, {axis: end})), {**inner, axis: end})
-            for end in [(0, 2), (-2, None)]
-        )
-        result = edit.concat([first, result, last], axis)
-    return result
+    batch, _, *sizes, length = shape_of(source)
+    pairs = [batch, channels, *sizes, length, 2]
+    terms = []
+    for (tap, offset), shares in _shares(length).items():
+        part = edit.slice(taps, {1: (tap * channels, (tap + 1) * channels), len(sizes) + 2: (offset, offset + length)})
+        terms.append(edit.node("Mul", [edit.reshape(part, [*pairs[1:-1], 1]), shares], pairs))
+    return edit.biased(edit.reshape(edit.sum(terms), [channels, *sizes, 2 * length]), found.bias)
+
+
+def _shares(length: int) -> dict[tuple[int, int], np.ndarray]:
+    """For each tap and offset, the share of that tap's result at i + offset - 1 in the outputs 2i and 2i + 1."""
+    doubling = np.zeros((2 * length + 2, length + 2), np.float32)  # with a border of zeros, which is the padding
+    for output in range(2 * length):
+        neighbour = np.clip(output // 2 + (1 if output % 2 else -1), 0, length - 1)
+        doubling[output + 1, output // 2 + 1] += 0.75
+        doubling[output + 1, neighbour + 1] += 0.25
+    inputs = np.arange(length)[:, None]
+    shares = {(tap, offset): doubling[2 * inputs + [0, 1] + tap, inputs + offset] for tap, offset in np.ndindex(3, 3)}
+    return {key: share for key, share in shares.items() if share.any()}

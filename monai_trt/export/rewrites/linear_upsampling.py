@@ -15,11 +15,11 @@ def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
     if (value := doubled(node, "linear")) is None:
         return None
     for axis in reversed(range(2, len(shape_of(value)))):  # the finest interleave while the tensor is smallest
-        value = _double(edit, value, axis)
+        value = double(edit, value, axis)
     return value
 
 
-def _double(edit: Editor, value: ir.Value, axis: int) -> ir.Value:
+def double(edit: Editor, value: ir.Value, axis: int) -> ir.Value:
     """y[2i] = (3 x[i] + x[i - 1]) / 4 and y[2i + 1] = (3 x[i] + x[i + 1]) / 4, with the edges repeated."""
     shape = shape_of(value)
     before, size, after = shape[1:axis], shape[axis], shape[axis + 1 :]

@@ -1,5 +1,6 @@
 """Recognises the nodes that the rewrites start from, by every attribute that decides what they compute."""
 
+import math
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -13,6 +14,8 @@ _REPEATING = {
     *product(["asymmetric"], ["floor", "round_prefer_floor"]),
     *product(_CENTRED, ["round_prefer_floor", "round_prefer_ceil"]),
 }
+
+_OWN_KERNELS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Normalization")
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ def convolution(
         return None
     source, weight, bias = (*node.inputs, None)[:3]
     weights, biases = constant(weight), constant(bias)
-    if source is None or not _is_image(source) or weights is None or (bias is not None and biases is None):
+    if source is None or not is_image(source) or weights is None or (bias is not None and biases is None):
         return None
     attributes = node.attributes
     settings = [
@@ -64,7 +67,7 @@ def doubled(node: ir.Node | None, mode: str) -> ir.Value | None:
     if node is None or (node.domain, node.op_type) != ("", "Resize"):
         return None
     source, _, scales = (*node.inputs, None, None)[:3]
-    if source is None or not _is_image(source):
+    if source is None or not is_image(source):
         return None
     batch, channels, *sizes = shape_of(source)
     if scales is None:
@@ -95,7 +98,23 @@ def upsampled_convolution(node: ir.Node, mode: str) -> ConvolutionNode | None:
     return None if found is None else replace(found, source=source)
 
 
-def _is_image(value: ir.Value) -> bool:
+def voxels(image: ir.Value) -> int:
+    """Of the whole batch. A dynamic one counts as 1."""
+    batch, _, *sizes = shape_of(image)
+    return math.prod(sizes) * (batch if isinstance(batch, int) else 1)
+
+
+def reaches_output(value: ir.Value) -> bool:
+    """Whether the graph returns the value, with no product or norm between."""
+    seen, waiting = {value}, [value]
+    while waiting:
+        readers = [node for node in waiting.pop().consumers() if not node.op_type.endswith(_OWN_KERNELS)]
+        waiting += (new := {output for node in readers for output in node.outputs} - seen)
+        seen |= new
+    return any(item.is_graph_output() for item in seen)
+
+
+def is_image(value: ir.Value) -> bool:
     """Only the batch may be dynamic. Splitting three spatial axes in two takes all of TensorRT's 8 dimensions."""
     shape = shape_of(value)
     return value.dtype == ir.DataType.FLOAT and 3 <= len(shape) <= 5 and all(isinstance(n, int) for n in shape[1:])

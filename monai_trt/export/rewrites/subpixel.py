@@ -28,8 +28,7 @@ def subpixel_convolution(
     # The phases come before the channels, so that a channels-last layout moves whole voxels.
     split = edit.reshape(phases, [*[2] * rank, channels, *sizes])
     order = [0, rank + 1, *(axis for index in range(rank) for axis in (rank + 2 + index, 1 + index))]
-    interleaved = edit.node("Transpose", [split], [shape_of(split)[axis] for axis in order], perm=order)
-    return edit.reshape(interleaved, [channels, *(2 * size for size in sizes)])
+    return edit.reshape(edit.transpose(split, order), [channels, *(2 * size for size in sizes)])
 
 
 def _phase_weights(weight: np.ndarray, taps: np.ndarray) -> np.ndarray:
@@ -37,4 +36,4 @@ def _phase_weights(weight: np.ndarray, taps: np.ndarray) -> np.ndarray:
         # Each turn mixes the last axis and moves it ahead of the other spatial ones; its phase joins the channels.
         weight = np.einsum("pnk,oi...k->poin...", taps.astype(weight.dtype), weight, optimize=True)
         weight = weight.reshape(-1, *weight.shape[2:])
-    return np.ascontiguousarray(weight)
+    return weight

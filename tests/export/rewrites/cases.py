@@ -60,6 +60,17 @@ def resize_and_convolution(sizes, settings, batch="batch", kernel=3, bias=True, 
     return model_of(nodes, {"x": [batch, 4, *sizes]}, {**weights, "s": np.float32([1, 1, *[2] * rank])}, outputs)
 
 
+def convolution(sizes, inputs, outputs, batch="batch", kernel=3, bias=True, last=False, **attributes):
+    """Unless it is the last layer, a norm follows it."""
+    rank, group = len(sizes), attributes.get("group", 1)
+    weights = {"w": random(outputs, inputs // group, *[kernel] * rank), **({"b": random(outputs)} if bias else {})}
+    nodes = [
+        node("Conv", ",".join(["x", *weights]), "c", **{"pads": [kernel // 2] * 2 * rank, **attributes}),
+        node("Relu", "c", "y") if last else node("InstanceNormalization", "c,g,g", "y"),
+    ]
+    return model_of(nodes, {"x": [batch, inputs, *sizes]}, weights if last else {**weights, "g": random(outputs)})
+
+
 def operators(model):
     return [item.op_type for item in model.graph]
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from monai_trt.export.adapters import adapt
 from monai_trt.export.precision import Precision, lowered
-from monai_trt.export.rewrites import REWRITES, apply_rewrites
+from monai_trt.export.rewrites import GENERAL, apply_rewrites
 from tests.export.rewrites import cases
 from tests.helpers import DEVICE, Net, rand
 from tests.networks import NETWORKS
@@ -30,7 +30,7 @@ def exported(network, inputs, opset=23, **options):
         ("UNet", {"transposed_convolution_3": 2}),
         ("SegResNet", {"linear_upsampling": 1}),
         ("MAISI UNet", {"nearest_into_convolution": 1, "nearest_upsampling": 1}),
-        ("MAISI decoder", {"linear_into_convolution": 2, "linear_upsampling": 12}),
+        ("MAISI decoder", {"linear_into_convolution": 2}),
     ],
 )
 def test_networks(name, changes):
@@ -76,11 +76,12 @@ def test_tensorrt_builds_all_of_them_in_fp16():
         cases.node("Conv", "nearest,w3", "c", pads=[1] * 6),
         cases.node("Resize", "a,,s", "linear", **cases.LINEAR),
         cases.node("Conv", "linear,w3", "d", pads=[1] * 6),
-        cases.node("Max", "b,c,d,nearest", "y"),
+        cases.node("Resize", "a,,s", "e", **cases.LINEAR),
+        cases.node("Max", "b,c,d,e,nearest", "y"),
     ]
     weights = {"w2": cases.random(8, 8, 2, 2, 2), "w3": cases.random(8, 8, 3, 3, 3)}
     model = cases.model_of(nodes, {"x": ["batch", 8, 2, 3, 4]}, {**weights, "s": np.float32([1, 1, 2, 2, 2])})
-    assert all(apply_rewrites(model, REWRITES).values())
+    assert all(apply_rewrites(model, GENERAL).values())
     model = lowered(model, Precision("fp16"))
     assert cases.operators(model).count("Cast") == 2  # of the input and the output: nothing between goes back to fp32
     profile = {"x": [[batch, 8, 2, 3, 4] for batch in (1, 2, 4)]}

@@ -24,16 +24,11 @@ def test_nearest(sizes, bias):
 
 
 @pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("sizes", [(3, 3), (7, 4), (3, 3, 3), (5, 4, 7)])
+@pytest.mark.parametrize("sizes", [(7,), *SIZES])
 def test_linear(sizes, bias):
     model = resize_and_convolution(sizes, LINEAR, bias=bias)
     assert_rewritten(model, linear_into_convolution=1, nearest_into_convolution=0)
-    assert_rewritten(model, linear_upsampling=2 * len(sizes))  # the slabs at the borders
-
-
-@pytest.mark.parametrize("sizes", [(1, 5), (5, 5, 2)])
-def test_linear_needs_an_interior(sizes):
-    assert_left(resize_and_convolution(sizes, LINEAR), "linear_into_convolution")
+    assert "Resize" not in operators(model)
 
 
 def test_the_doubled_tensor_is_an_output_too():
