@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from monai_trt import status
-from monai_trt.bench.runners import RUNNERS, Run, Unavailable, ours, unsplit
+from monai_trt.bench.runners import IN_PYTORCH, RUNNERS, Run, Unavailable, ours, unsplit
 from monai_trt.bench.workloads import Setting, Work, make_work
 from monai_trt.verify import relative_error, without_tf32
 
@@ -33,16 +33,17 @@ class Result:
     guards_ms: float | None = None
     export_host_gb: float | None = None
     reason: str | None = None
+    layers: list[tuple[str, float]] | None = None  # with their milliseconds
 
 
 @torch.no_grad()
 def compare_runners(name: str, runners: Sequence[str], setting: Setting, folder: Path) -> Generator[Any, None, None]:
     work = make_work(name, setting)
     results = [Result(name, runner) for runner in runners]
+    torch.backends.cudnn.benchmark = set(runners) <= set(IN_PYTORCH)
     runs = [_attempt(result, _prepare, result, work, setting, folder) for result in results]
     yield
     reference = _reference(work)
-    torch.backends.cudnn.benchmark = True
     for result in results:
         if run := runs.pop(0):
             _attempt(result, _measure, result, run, reference, setting)
@@ -51,7 +52,7 @@ def compare_runners(name: str, runners: Sequence[str], setting: Setting, folder:
 
 @torch.no_grad()
 def warm_start(name: str, setting: Setting, folder: Path) -> Generator[Any, None, None]:
-    """Seconds from hooking to the first result with the plan on disk, and milliseconds of the guards."""
+    """Seconds from hooking to the first result with the plan on disk, milliseconds of the guards, and layers."""
     work = make_work(name, setting)
     yield
     seconds = _seconds(lambda: ours(work, folder)(), setting)
@@ -60,7 +61,9 @@ def warm_start(name: str, setting: Setting, folder: Path) -> Generator[Any, None
     hook: Any = work.network.forward
     with torch.autocast("cuda", enabled=setting.device.type == "cuda"):
         guards = [_seconds(lambda: hook.select((), work.inputs)) for _ in range(200)]
-    yield seconds, 1000 * statistics.median(guards)
+        call, runner = hook.select((), work.inputs)
+    layers = runner.engine.layer_times(runner.inputs(call), 0) if setting.profile else None
+    yield seconds, 1000 * statistics.median(guards), layers
 
 
 def _attempt(result: Result, function: Callable[..., Any], *args: Any) -> Any:
@@ -108,8 +111,11 @@ class _ExportMemory:
 
 def _reference(work: Work) -> list[torch.Tensor]:
     inputs = tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, work.inputs)
+    autotuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     with without_tf32():
-        return tree_leaves(unsplit(work.network)(**inputs))
+        reference = tree_leaves(unsplit(work.network)(**inputs))
+    torch.backends.cudnn.benchmark = autotuning
+    return reference
 
 
 def _measure(result: Result, run: Run, reference: list[torch.Tensor], setting: Setting) -> None:

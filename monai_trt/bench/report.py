@@ -1,14 +1,17 @@
-"""Results as a Markdown table and as JSON."""
+"""Results as Markdown tables and as JSON."""
 
 import json
 import platform
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
+from statistics import geometric_mean
 
 import torch
 
 from monai_trt.backends import choose_backend
 from monai_trt.bench.measure import Result
+from monai_trt.bench.volumes import VolumeResult
 from monai_trt.bench.workloads import Setting
 from monai_trt.cache.key import library_versions
 
@@ -23,27 +26,56 @@ _COLUMNS = {
     "guards_ms": ("guards ms", ".2f"),
     "export_host_gb": ("export GB", ".1f"),
 }
+_SLOWEST_LAYERS = 15
+
+
+def times(results: list[Result], *runners: str) -> dict[str, float]:
+    """For each workload that they ran, the best time of these runners."""
+    best: dict[str, float] = {}
+    for result in results:
+        if result.runner in runners and result.ms is not None:
+            best[result.work] = min(result.ms, best.get(result.work, result.ms))
+    return best
 
 
 def table(results: list[Result]) -> str:
-    eager = {result.work: result.ms for result in results if result.runner == "eager"}
+    eager, ours = times(results, "eager"), times(results, "monai_trt")
     rows = [["work", "runner", *(title for title, _ in _COLUMNS.values())]]
     for result in results:
         if result.ms is not None:
-            values = asdict(result) | {"speedup": (eager.get(result.work) or 0) / result.ms or None}
+            values = asdict(result) | {"speedup": eager.get(result.work, 0) / result.ms or None}
             cells = [
                 "" if values[name] is None else format(values[name], style) for name, (_, style) in _COLUMNS.items()
             ]
             rows.append([result.work, result.runner, *cells])
+
+    notes = list(dict.fromkeys(f"{result.runner}: {result.reason}" for result in results if result.reason))
+    for peer in dict.fromkeys(result.runner for result in results if result.runner != "monai_trt"):
+        if ratios := [ms / ours[work] for work, ms in times(results, peer).items() if work in ours]:
+            notes.append(f"monai_trt is {geometric_mean(ratios):.2f} times as fast as {peer}, as a geometric mean")
+    return "\n".join([_markdown(rows), "", *notes])
+
+
+def layer_table(result: Result) -> str:
+    total: Counter[str] = Counter()
+    for name, ms in result.layers or ():
+        total[name] += ms  # type: ignore[assignment]  # a Counter adds floats too
+    rows = [[name, f"{ms:.2f}", f"{ms / total.total():.0%}"] for name, ms in total.most_common(_SLOWEST_LAYERS)]
+    return _markdown([[f"slowest layers of {result.work}", "ms", "share"], *rows])
+
+
+def _markdown(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
-    notes = dict.fromkeys(f"{result.runner}: {result.reason}" for result in results if result.reason)
-    return "\n".join([*lines, "", *notes])
+    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 
-def write_json(path: Path, results: list[Result], setting: Setting) -> None:
+def environment(setting: Setting) -> dict[str, str]:
     machine = {"cpu": platform.processor() or platform.machine(), "threads": str(torch.get_num_threads())}
-    environment = machine | library_versions() | choose_backend("auto", setting.device).environment()
-    document = {"environment": environment, "quick": setting.quick, "results": list(map(asdict, results))}
+    return machine | library_versions() | choose_backend("auto", setting.device).environment()
+
+
+def write_json(path: Path, results: list[Result], volumes: list[VolumeResult], setting: Setting) -> None:
+    measured = {"results": list(map(asdict, results)), "volumes": list(map(asdict, volumes))}
+    document = {"environment": environment(setting), "quick": setting.quick, **measured}
     path.write_text(json.dumps(document, indent=2) + "\n")

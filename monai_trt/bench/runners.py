@@ -134,3 +134,4 @@ RUNNERS: dict[str, Callable[[Work, Path], Run]] = {
     "torch_tensorrt": _torch_tensorrt,
     "monai": _monai,
 }
+IN_PYTORCH = ("eager", "compile", "compile_graphs")

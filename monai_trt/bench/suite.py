@@ -7,21 +7,27 @@ from functools import partial
 from pathlib import Path
 
 from monai_trt.bench.measure import Result, compare_runners, warm_start
+from monai_trt.bench.runners import IN_PYTORCH
 from monai_trt.bench.turns import in_turns
 from monai_trt.bench.workloads import Setting
 
 
 def run_benchmark(works: Sequence[str], runners: Sequence[str], setting: Setting, jobs: int) -> list[Result]:
+    # cuDNN keeps its first choice for a convolution, so our verification would deny PyTorch its autotuning.
+    apart = [[name for name in runners if (name in IN_PYTORCH) == side] for side in (True, False)]
+    groups = list(filter(None, apart)) if setting.device.type == "cuda" else [list(runners)]
+    cases = [(work, group) for work in works for group in groups]
+
     results: list[Result] = []
     with tempfile.TemporaryDirectory() as folder:
-        comparisons = [partial(compare_runners, work, runners, setting, Path(folder, work)) for work in works]
-        for work, measured in zip(works, in_turns(comparisons, jobs), strict=True):
-            results += measured or [Result(work, runner, reason="its process died") for runner in runners]
+        comparisons = [partial(compare_runners, work, group, setting, Path(folder, work)) for work, group in cases]
+        for (work, group), measured in zip(cases, in_turns(comparisons, jobs), strict=True):
+            results += measured or [Result(work, runner, reason="its process died") for runner in group]
             times = ", ".join(f"{result.runner} {result.ms:.2f} ms" for result in measured or () if result.ms)
-            logging.getLogger("monai_trt").info(f"{work}: {times}")
+            logging.getLogger("monai_trt").info(f"{work}: {times or 'nothing ran'}")
 
         built = [result for result in results if result.runner == "monai_trt" and result.ms is not None]
         starts = [partial(warm_start, result.work, setting, Path(folder, result.work)) for result in built]
         for result, measured in zip(built, in_turns(starts, jobs), strict=True):
-            result.warm_s, result.guards_ms = measured or (None, None)
+            result.warm_s, result.guards_ms, result.layers = measured or (None, None, None)
     return results

@@ -27,8 +27,10 @@ def in_turns(jobs: Sequence[Job], at_once: int) -> Iterator[Any]:
             for process, connection in workers:
                 with suppress(OSError):
                     connection.send("your turn")
-                yield _receive(connection)
+                measured = _receive(connection)
+                process.kill()  # an orderly exit takes seconds, and the next needs its memory
                 process.join()
+                yield measured
         finally:
             for process, _ in workers:
                 process.kill()

@@ -19,7 +19,7 @@ import torch
 
 from monai_trt import status
 from monai_trt.bench.turns import in_turns
-from monai_trt.maisi import Sampler, Volume, generate
+from monai_trt.maisi import MaisiError, Sampler, Volume, generate
 
 Size = tuple[int, ...]
 
@@ -58,10 +58,10 @@ class VolumeResult:
 
 def parse_size(text: str) -> Size:
     """From "256" or "512x512x768"."""
-    size = tuple(map(int, text.lower().split("x")))
-    if len(size) not in (1, 3):
-        raise ValueError(f"{text!r} is not a size like 256 or 512x512x768")
-    return size * (3 // len(size))
+    parts = text.lower().split("x")
+    if len(parts) not in (1, 3) or not all(map(str.isdecimal, parts)):
+        raise MaisiError(f"{text!r} is not a size like 256 or 512x512x768")
+    return tuple(map(int, parts)) * (3 // len(parts))
 
 
 def measure_volumes(

@@ -23,6 +23,12 @@ class Work:
 class Setting:
     device: torch.device
     quick: bool
+    profile: bool = False
+
+    @property
+    def small(self) -> bool:
+        """Whether the inputs are. Only `quick` makes the networks small too."""
+        return self.quick or self.device.type != "cuda"
 
     @property
     def maisi(self) -> str:
@@ -41,14 +47,14 @@ def _denoising(setting: Setting, size: int) -> dict[str, Any]:
     return {"x": setting.volume(1, 4, size, half=True), "timesteps": timesteps, "class_labels": modality}
 
 
-def _unet(size: int, setting: Setting) -> Work:
-    inputs = _denoising(setting, size // 4 if setting.quick else size)
+def _unet(size: int, setting: Setting, **args: Any) -> Work:
+    inputs = _denoising(setting, size // 4 if setting.small else size)
     inputs["spacing_tensor"] = torch.full((1, 3), 150, dtype=inputs["x"].dtype, device=setting.device)
-    return Work(build_network(setting.maisi, "diffusion_unet", setting.device), inputs)
+    return Work(build_network(setting.maisi, "diffusion_unet", setting.device), inputs, args)
 
 
 def _controlnet(size: int, setting: Setting) -> Work:
-    size = size // 8 if setting.quick else size
+    size = size // 8 if setting.small else size
     inputs = _denoising(setting, size)
     bits = torch.empty(1, 8, *[4 * size] * 3, dtype=inputs["x"].dtype, device=setting.device).bernoulli_()
     network = build_network(setting.maisi, "controlnet", setting.device)
@@ -58,32 +64,33 @@ def _controlnet(size: int, setting: Setting) -> Work:
 def _decoder(size: int, setting: Setting) -> Work:
     decoder = build_network(setting.maisi, "autoencoder", setting.device).get_submodule("decoder")
     nn.init.zeros_(list(decoder.parameters())[-1])  # a constant offset would flatter every relative error
-    return Work(decoder, {"x": setting.volume(1, 4, size // 4 if setting.quick else size, half=True)})
+    return Work(decoder, {"x": setting.volume(1, 4, size // 4 if setting.small else size, half=True)})
 
 
 def _swin_unetr(setting: Setting) -> Work:
-    features, batch, size = (12, 1, 64) if setting.quick else (48, 4, 96)
+    features, (batch, size) = 12 if setting.quick else 48, (1, 64) if setting.small else (4, 96)
     return Work(nets.SwinUNETR(1, 14, feature_size=features), {"x_in": setting.volume(batch, 1, size)})
 
 
 def _segresnet(setting: Setting) -> Work:
-    filters, size = (8, 32) if setting.quick else (32, 96)
+    filters, size = 8 if setting.quick else 32, 32 if setting.small else 96
     return Work(nets.SegResNet(init_filters=filters, out_channels=105), {"x": setting.volume(1, 1, size)})
 
 
 def _vista3d(setting: Setting) -> Work:
     encoder = nets.vista3d132(16 if setting.quick else 48).get_submodule("image_encoder.encoder")
-    return Work(encoder, {"x": setting.volume(1, 1, 32 if setting.quick else 128)})
+    return Work(encoder, {"x": setting.volume(1, 1, 32 if setting.small else 128)})
 
 
 def _unet_2d(setting: Setting) -> Work:
-    batch, size = (2, 128) if setting.quick else (16, 512)
+    batch, size = (2, 128) if setting.small else (16, 512)
     network = nets.UNet(2, 3, 4, (32, 64, 128, 256, 512), (2, 2, 2, 2), num_res_units=2)
     return Work(network, {"x": setting.noise(batch, 3, size, size)})
 
 
 WORKLOADS: dict[str, Callable[[Setting], Work]] = {
     "unet-64": partial(_unet, 64),
+    "unet-64-fine": partial(_unet, 64, tolerance=3e-3),
     "unet-128": partial(_unet, 128),
     "controlnet-128": partial(_controlnet, 128),
     "decoder-48": partial(_decoder, 48),

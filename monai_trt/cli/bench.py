@@ -1,46 +1,93 @@
 """Measure speed, error and memory beside PyTorch and other compilers."""
 
 import argparse
+import importlib.util
+import tempfile
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from monai_trt.cli.errors import CommandError
 from monai_trt.errors import unknown
+
+_CHART_SUFFIXES = (".svg", ".png", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--work", nargs="+", metavar="NAME", help="workloads, such as unet-64 or decoder-48 (default: all)")
     add("--runner", nargs="+", metavar="NAME", help="runners, such as eager, plain or monai_trt (default: all)")
+    add("--volumes", nargs="+", metavar="SIZE", help="whole MAISI volumes instead, such as 256 or 512x512x768")
     add("--quick", action="store_true", help="small networks and inputs, for a machine without a GPU")
-    add("--jobs", type=int, default=1, metavar="N", help="workloads to prepare at once; they are timed one by one")
+    add("--jobs", type=int, default=1, metavar="N", help="processes that prepare at once; they are timed one by one")
+    add("--profile", action="store_true", help="also list the slowest layers of our engines")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--chart", type=Path, metavar="FILE", help="also draw them, as .svg, .png or .pdf")
 
 
 def run(args: argparse.Namespace) -> None:
     import torch
 
-    from monai_trt.bench.report import table, write_json
+    from monai_trt.bench import report
     from monai_trt.bench.runners import RUNNERS
     from monai_trt.bench.suite import run_benchmark
     from monai_trt.bench.workloads import QUICK, WORKLOADS, Setting
 
-    works = _chosen("workload", args.work or (QUICK if args.quick else WORKLOADS), WORKLOADS)
+    default = () if args.volumes else QUICK if args.quick else WORKLOADS
+    works = _chosen("workload", args.work or default, WORKLOADS)
     runners = _chosen("runner", args.runner or RUNNERS, RUNNERS)
-    if args.jobs < 1:
-        raise CommandError("--jobs must be at least 1")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        raise CommandError(f"--json {args.json} must name a file in a folder that exists")
-    if not args.quick and not torch.cuda.is_available():
-        raise CommandError("the full-size workloads need a GPU. Add --quick to measure small ones on the CPU")
-    setting = Setting(torch.device("cuda" if torch.cuda.is_available() else "cpu"), args.quick)
+    _check(args, runners if works else [])
+    setting = Setting(torch.device("cuda" if torch.cuda.is_available() else "cpu"), args.quick, args.profile)
+
+    volumes = _measure_volumes(args.volumes, setting) if args.volumes else []
     results = run_benchmark(works, runners, setting, args.jobs)
-    print(table(results))
+    if results:
+        print(report.table(results), *(report.layer_table(item) for item in results if item.layers), sep="\n\n")
     if args.json:
-        write_json(args.json, results, setting)
+        report.write_json(args.json, results, volumes, setting)
+    if args.chart:
+        from monai_trt.bench.chart import write_chart
+
+        write_chart(args.chart, results, report.environment(setting).get("gpu", "CPU"))
 
 
 def _chosen(what: str, names: Collection[str], valid: Collection[str]) -> list[str]:
     if wrong := [name for name in names if name not in valid]:
         raise unknown(what, wrong[0], valid)
     return [name for name in valid if name in names]
+
+
+def _check(args: argparse.Namespace, runners: list[str]) -> None:
+    if args.jobs < 1:
+        raise CommandError("--jobs must be at least 1")
+    for flag, file in (("--json", args.json), ("--chart", args.chart)):
+        if file and (file.is_dir() or not file.parent.is_dir()):
+            raise CommandError(f"{flag} {file} must name a file in a folder that exists")
+    if args.profile and "monai_trt" not in runners:
+        raise CommandError("--profile needs a workload and the runner monai_trt")
+    if args.chart and args.chart.suffix.lower() not in _CHART_SUFFIXES:
+        raise CommandError(f"--chart {args.chart} must end in one of {', '.join(_CHART_SUFFIXES)}")
+    if args.chart and ("eager" not in runners or len(runners) < 2):
+        raise CommandError("--chart needs a workload, the runner eager and one more")
+    if args.chart and not importlib.util.find_spec("matplotlib"):
+        raise CommandError("--chart needs matplotlib. Run `pip install matplotlib`")
+
+
+def _measure_volumes(sizes: list[str], setting: Any) -> list[Any]:
+    from monai_trt.bench.volumes import measure_volumes, parse_size, volume_table
+    from monai_trt.maisi import MaisiError
+
+    if setting.small and not setting.quick:
+        raise CommandError("--volumes needs a GPU. Add --quick to measure the demo model on the CPU")
+    samples, steps = (2, 2) if setting.quick else (10, 30)
+    results = []
+    try:
+        with tempfile.TemporaryDirectory() as cache:
+            for result in measure_volumes(
+                [*map(parse_size, sizes)], samples, Path(cache), model=setting.maisi, steps=steps
+            ):
+                print(volume_table([result]), end="\n\n", flush=True)
+                results.append(result)
+    except MaisiError as error:
+        raise CommandError(f"--volumes: {error}") from error
+    return results

@@ -23,6 +23,9 @@ _REQUIRED = {
     "fire": "fire",
     "pyyaml": "yaml",
     "nibabel": "nibabel",
+    "isal": "isal",
+    "scikit-image": "skimage",
+    "huggingface-hub": "huggingface_hub",
 }
 _TENSORRT = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
 

@@ -1,13 +1,14 @@
 """Changes to a twin that keep its results and let it export well. Each knows one class."""
 
-from collections.abc import Callable
-from types import MethodType
+from collections.abc import Callable, Sequence
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiConvolution, MaisiGroupNorm3D
 from monai.networks.blocks import CrossAttentionBlock, SABlock
+from monai.networks.nets import swin_unetr
 from monai.networks.nets.dynunet import DynUNet, DynUNetSkipLayer
 from torch import nn
 
@@ -78,6 +79,25 @@ def _fused_attention(block: Any) -> None:
             self.use_flash_attention = False
 
     block.forward = MethodType(forward, block)
+
+
+@_adapts(swin_unetr.BasicLayer)
+def _mask_without_writes(layer: Any) -> None:
+    """Swin labels the regions of its windows with 27 writes into slices, which take most of its export's time."""
+    forward = swin_unetr.BasicLayer.forward
+    if swin_unetr.compute_mask.__module__ == swin_unetr.__name__:
+        names = forward.__globals__ | {"compute_mask": window_mask}
+        layer.forward = MethodType(FunctionType(forward.__code__, names, argdefs=forward.__defaults__), layer)
+
+
+def window_mask(sizes: Sequence[int], window: Sequence[int], shifts: Sequence[int], device: Any) -> torch.Tensor:
+    regions = torch.zeros(1, device=device)
+    for size, width, shift in zip(sizes, window, shifts, strict=True):
+        position = torch.arange(size, device=device)
+        along = (position >= size - width).float() + (position >= size - shift).float()
+        regions = 3 * regions[..., None] + (along if shift else 0 * along)
+    windows = swin_unetr.window_partition(regions[..., None], window).squeeze(-1)
+    return torch.where(windows[:, None] == windows[:, :, None], 0.0, -100.0)
 
 
 @_adapts(DynUNet)

@@ -10,12 +10,17 @@ from tests.helpers import DEVICE
 
 def test_a_quick_run(tmp_path, capsys):
     runners = ["eager", "monai_trt", "plain", "onnxruntime"]
-    assert main(["bench", "--quick", "--work", "unet-2d", "--runner", *runners, "--json", f"{tmp_path}/out.json"]) == 0
+    files = ["--json", f"{tmp_path}/out.json", "--chart", f"{tmp_path}/out.svg"]
+    assert main(["bench", "--quick", "--work", "unet-2d", "--runner", *runners, "--profile", "--jobs=2", *files]) == 0
+    printed = capsys.readouterr().out
     results = {result["runner"]: result for result in json.loads((tmp_path / "out.json").read_text())["results"]}
     absent = results.pop("onnxruntime" if DEVICE.type == "cuda" else "plain")
-    assert absent["ms"] is None and absent["reason"] in capsys.readouterr().out
+    assert absent["ms"] is None and absent["reason"] in printed
     assert len(results) == 3 and all(result["ms"] > 0 and result["error"] < 2e-2 for result in results.values())
     assert results["monai_trt"]["error"] > 0 and results["monai_trt"]["warm_s"] > 0
+    slowest, ms = max(results["monai_trt"]["layers"], key=lambda layer: layer[1])
+    assert ms > 0 and slowest in printed and "times as fast as eager" in printed
+    assert f">{results['eager']['ms'] / results['monai_trt']['ms']:.1f}<" in (tmp_path / "out.svg").read_text()
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -26,6 +31,17 @@ def test_each_workload_computes_something(name):
     assert all(output.isfinite().all() and output.std() > 0 for output in outputs)
 
 
-def test_an_unknown_workload(capsys):
-    assert main(["bench", "--work", "unet-65"]) == 1
-    assert "'unet-64'" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--work unet-65", "'unet-64'"),
+        ("--chart out.txt", ".svg"),
+        ("--chart out.svg --runner plain", "eager"),
+        ("--profile --runner plain", "monai_trt"),
+        ("--quick --volumes 64x64", "512x512x768"),
+        ("--quick --volumes 7", "--volumes: "),
+    ],
+)
+def test_bad_flags(capsys, flags, message):
+    assert main(["bench", *flags.split()]) == 1
+    assert message in capsys.readouterr().err

@@ -25,7 +25,7 @@ def test_a_size_is_measured_cold_warm_and_written(tmp_path, monkeypatch):
 
 
 def test_a_bad_size_is_refused_before_any_process_starts(tmp_path):
-    with pytest.raises(ValueError, match="not a size"):
+    with pytest.raises(MaisiError, match="not a size"):
         parse_size("512x512")
     with pytest.raises(MaisiError, match="Try --size 256 256 96"):
         next(measure_volumes([parse_size("256x256x100")], 1, tmp_path))

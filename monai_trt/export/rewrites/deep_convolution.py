@@ -1,7 +1,7 @@
-"""A convolution with many channels and few voxels, as one with more outputs and shorter sums.
+"""A convolution with many channels and few voxels, as one with three times the outputs and a third of the sums.
 
-It has too few outputs to occupy a large GPU. Here each row of the kernel gives channels of its own, which are then
-shifted and added. The shorter sums also round less in fp16.
+It has too few outputs to occupy a large GPU. Here each of the kernel's slices along the first axis gives channels of
+its own, which are then shifted and added. The shorter sums also round less in fp16.
 """
 
 import numpy as np
@@ -11,8 +11,7 @@ from .editing import Editor, replace_nodes
 from .matching import convolution, shape_of, voxels
 
 LEAST_INPUTS = 256
-MOST_RESULTS = 2**19
-AXES = 1
+_MOST_RESULTS = 2**19
 
 
 def rewrite(model: ir.Model) -> int:
@@ -20,21 +19,12 @@ def rewrite(model: ir.Model) -> int:
 
 
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
-    found = convolution(node, "Conv", kernel=3, stride=1, padding=1)
-    if found is None or not isinstance(shape_of(found.source)[0], int):  # a large batch occupies the GPU as it is
+    if (found := convolution(node, "Conv", kernel=3, stride=1, padding=1)) is None:
         return None
-    outputs, inputs = found.weight.shape[:2]
-    if inputs < LEAST_INPUTS or outputs * voxels(found.source) > MOST_RESULTS:
+    batch, inputs, depth, *_ = shape_of(found.source)
+    outputs = len(found.weight)
+    if not isinstance(batch, int) or inputs < LEAST_INPUTS or outputs * voxels(found.source) > _MOST_RESULTS:
         return None
-    sizes = shape_of(found.source)[2:]
-    places = list(np.ndindex(*[3] * AXES))
-    rows = edit.convolution(
-        found.source, np.concatenate([found.weight[:, :, *(slice(p, p + 1) for p in place)] for place in places])
-    )
-    terms = [
-        edit.slice(
-            rows, {1: (k * outputs, (k + 1) * outputs), **{2 + a: (p, p + sizes[a]) for a, p in enumerate(place)}}
-        )
-        for k, place in enumerate(places)
-    ]
+    taps = edit.convolution(found.source, np.concatenate(np.split(found.weight, 3, 2)))
+    terms = [edit.slice(taps, {1: (tap * outputs, (tap + 1) * outputs), 2: (tap, tap + depth)}) for tap in range(3)]
     return edit.biased(edit.sum(terms), found.bias)

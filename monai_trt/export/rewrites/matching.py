@@ -104,8 +104,10 @@ def voxels(image: ir.Value) -> int:
     return math.prod(sizes) * (batch if isinstance(batch, int) else 1)
 
 
-def reaches_output(value: ir.Value) -> bool:
-    """Whether the graph returns the value, with no product or norm between."""
+def is_fused_into_output(value: ir.Value) -> bool:
+    """Whether the graph returns the value, after elementwise work alone, and no product or norm reads it as it is."""
+    if any(node.op_type.endswith(_OWN_KERNELS) for node in value.consumers()):
+        return False
     seen, waiting = {value}, [value]
     while waiting:
         readers = [node for node in waiting.pop().consumers() if not node.op_type.endswith(_OWN_KERNELS)]

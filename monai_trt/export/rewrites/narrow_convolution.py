@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .editing import Editor, replace_nodes
-from .matching import convolution, reaches_output, shape_of, voxels
+from .matching import convolution, is_fused_into_output, shape_of, voxels
 
 LEAST_VOXELS = 2**16  # below this, the shuffles cost more than the convolution gains
 _INPUTS, _OUTPUTS = 32, 64
@@ -26,7 +26,7 @@ def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
     if found is None or voxels(found.source) < LEAST_VOXELS:
         return None
     outputs, inputs = found.weight.shape[:2]
-    if outputs > _FEW_OUTPUTS and reaches_output(node.outputs[0]):  # the shuffle would be fused into a slow transpose
+    if outputs > _FEW_OUTPUTS and is_fused_into_output(node.outputs[0]):  # with the shuffle, that kernel is slow
         return None
     sizes = shape_of(found.source)[2:]
     run = _INPUTS // inputs if _INPUTS % inputs == 0 else 1

@@ -9,7 +9,7 @@ import math
 import onnx_ir as ir
 
 from .editing import Editor, replace_nodes
-from .matching import convolution, reaches_output, shape_of
+from .matching import convolution, is_fused_into_output, shape_of
 
 LEAST_OUTPUTS = 32
 
@@ -22,7 +22,7 @@ def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
     if (found := convolution(node, "Conv", kernel=1, stride=1, padding=0)) is None:
         return None
     outputs, inputs = found.weight.shape[:2]
-    if outputs < LEAST_OUTPUTS or outputs % 8 == 0 or not reaches_output(node.outputs[0]):
+    if outputs < LEAST_OUTPUTS or outputs % 8 == 0 or not is_fused_into_output(node.outputs[0]):
         return None
     batch, _, *sizes = shape_of(found.source)
     columns = edit.channels_first(edit.reshape(edit.channels_last(found.source), [math.prod(sizes), inputs]))

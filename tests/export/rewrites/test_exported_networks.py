@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 from monai.networks.blocks import UnetrUpBlock
-from monai.networks.nets.swin_unetr import BasicLayer
+from monai.networks.nets.swin_unetr import BasicLayer, compute_mask
 from torch import nn
 
-from monai_trt.export.adapters import adapt
+from monai_trt.export.adapters import adapt, window_mask
 from monai_trt.export.precision import Precision, lowered
 from monai_trt.export.rewrites import GENERAL, apply_rewrites
 from tests.export.rewrites import cases
@@ -48,10 +48,17 @@ def test_swin_unetrs_decoder_block():
 def test_swin_unetrs_mask_and_position_bias():
     model, feeds = exported(BasicLayer(4, 2, 2, (10, 10), [0.0, 0.0]), {"x": rand(1, 4, 96, 96)})
     expected = cases.run(model, feeds)
-    assert {"ScatterND", "GatherND"} <= set(cases.operators(model))
+    assert "GatherND" in cases.operators(model)
     apply_rewrites(model, ["constants"])
     assert not {"ScatterND", "GatherND"} & set(cases.operators(model))
     torch.testing.assert_close(cases.run(model, feeds), expected)
+
+
+@pytest.mark.parametrize(
+    "settings", [((14, 21, 7), (7, 7, 7), (3, 3, 3)), ((14, 6, 3), (7, 6, 3), (3, 0, 0)), ((4, 10), (4, 5), (0, 2))]
+)
+def test_the_window_mask_is_monais(settings):
+    assert torch.equal(window_mask(*settings, DEVICE), compute_mask(*settings, DEVICE))
 
 
 @pytest.mark.parametrize("opset", [18, 23])
