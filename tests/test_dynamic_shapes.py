@@ -2,7 +2,7 @@ import pytest
 import torch
 from monai.networks.nets import UNet
 
-from monai_trt import ShapeError, release
+from monai_trt import ExportError, ShapeError, release
 from tests.helpers import Net, check, rand, record, warnings_in
 
 
@@ -24,6 +24,18 @@ def test_an_input_with_no_batch_dimension(hook, size, first):
     for batch in (first, 2, 1, 4):
         check(model, rand(batch, 4), rand(size))
     assert record(model).builds == 1
+
+
+def test_a_size_that_is_stored_in_an_attribute(hook):
+    def forward(self, x):
+        self.batch = x.shape[0]
+        return self.linear(x)
+
+    model = Net(forward)
+    model.batch = 2
+    check(hook(model, dynamic_batchsize=[1, 2, 4]), rand(2, 4))
+    with pytest.raises(ExportError, match="'batch'"):
+        model(rand(3, 4))
 
 
 def test_inputs_with_batches_of_their_own(hook):

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import tree
 from ..conditions import Conditions
+from ..contents import Contents
 from ..errors import ExportError
 from ..options import Profile
 from ..plan import Output
@@ -108,8 +109,11 @@ class _Flat(nn.Module):
                 leaves[index] = tensor.clone() if index in written or call.family.leaves[index] is None else tensor
             args, kwargs = call.arguments(with_metadata(leaves, call))
             flatten = tree.Flattener()
+            before = Contents(twin).outline
             with _Substitutions():
                 returns = flatten(twin.forward(*args, **kwargs))
+            if Contents(twin).outline != before:  # the probe saw it store the value that was there
+                raise ExportError("forward() stores a size or a float in an attribute, which an engine would drop.")
             results = [*_matched(probe.returns, returns, flatten.leaves).values(), *(leaves[i] for i in written)]
             return tuple(
                 without_metadata(result).to(target.wire(output.dtype), copy=True)
