@@ -3,10 +3,12 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+import nibabel as nib
+import numpy as np
 import pytest
 import torch
 
-from monai_trt.maisi import build_network
+from monai_trt.maisi import Sampler, build_network
 from monai_trt.maisi.demo import DEMO_WEIGHTS, load_demo_weights
 from monai_trt.maisi.phantom import HOUNSFIELD, draw_phantom
 
@@ -50,3 +52,16 @@ def test_the_training_script_writes_weights_that_load(untrained, tmp_path, monke
     report = json.loads((tmp_path / "training.json").read_text())
     assert all(report["losses"][stage] for stage in ("autoencoder", "flow", "decoder"))
     assert (tmp_path / "preview.png").exists()
+
+
+def test_the_image_follows_its_mask(tmp_path):
+    phantom = Sampler(eager=True).sample().label
+    moved = np.roll(phantom, (3, -3), (0, 2))
+    nib.Nifti1Image(moved, np.diag([6.0, 6.0, 6.0, 1.0])).to_filename(tmp_path / "moved.nii")
+    image = Sampler(mask=tmp_path / "moved.nii", eager=True).sample().image
+
+    def correlation(labels):
+        body = (phantom > 0) & (moved > 0)
+        return np.corrcoef(image[body], np.vectorize(HOUNSFIELD.get)(labels[body]))[0, 1]
+
+    assert correlation(moved) > 0.9 and correlation(phantom) < 0.7
