@@ -123,21 +123,31 @@ class Builder:
     def _try(
         self, call: Call, probed: Probe, attempt: Attempt, reference: verify.Reference | None, set_up: bool
     ) -> Runner:
-        target = self.backend.target(self._precision)
-        target = replace(target, opset=self.options.export_args.get("opset_version", target.opset))
-        graph = capture(self.module, call, probed, target, *attempt)
-        precision, remaining = Precision(self._precision), None
+        def captured(precision: str, plain: bool = False) -> Graph:
+            target = self.backend.target(precision)
+            opset = self.options.export_args.get("opset_version", target.opset)
+            target = replace(target, opset=opset, rewrites=("constants",) if plain else target.rewrites)
+            return capture(self.module, call, probed, target, *attempt)
+
+        graph, precision, remaining = captured(self._precision), Precision(self._precision), None
         while True:
             try:
                 return self._runner(call, probed, graph, precision, reference, set_up)
-            except ToleranceError as miss:
-                if precision.name == "fp32":
+            except (BuildError, ToleranceError) as failure:
+                if isinstance(failure, ToleranceError) and precision.name != "fp32":
+                    remaining = remaining or repairs(
+                        graph.model.graph, precision.name, failure.error, self.module, call
+                    )
+                    if repair := next(remaining, None):
+                        self.log.info(f"The engine errs by {failure.error:.1e}. Trying {repair}.")
+                        graph, precision = captured("fp32", plain=True) if repair.name == "fp32" else graph, repair
+                        continue
+                if not graph.rewritten:
                     raise
-                remaining = remaining or repairs(graph.model.graph, precision.name, miss.error, self.module, call)
-                if (repair := next(remaining, None)) is None:
-                    raise
-                self.log.info(f"The engine errs by {miss.error:.1e}. Trying {repair}.")
-                precision = repair
+                # They are exact, but a backend may refuse or miscompile their unusual forms.
+                self.log.info(f"Trying again without rewrites. {failure}")
+                graph, precision = captured(self._precision, plain=True), Precision(self._precision)
+                remaining = None
 
     def _runner(
         self,

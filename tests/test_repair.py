@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import onnx_ir as ir
 import onnxruntime
@@ -7,11 +8,13 @@ import torch
 from torch import nn
 
 from monai_trt import release
+from monai_trt.backends import choose_backend
 from monai_trt.export import Precision, lowered
+from monai_trt.export.rewrites import REWRITES
 from monai_trt.repair import repairs
 from monai_trt.verify import relative_error
 from tests.graphs import export
-from tests.helpers import DEVICE, check, needs_gpu, rand, record
+from tests.helpers import DEVICE, Net, check, needs_gpu, rand, record
 
 
 def overflowing():
@@ -75,3 +78,21 @@ def test_an_overflow_is_repaired_and_remembered(hook, first):
 def test_a_fine_tolerance_is_met(hook, tolerance, precision):
     check(model := hook(deep(), precision="fp16", tolerance=tolerance), rand(1, 256, 8, 8, 8))
     assert record(model).error < tolerance and record(model).precision == precision
+
+
+@pytest.mark.parametrize("operator", ["Cos", "Unknown"])
+def test_a_rewrite_that_the_backend_gets_wrong_or_refuses_is_dropped(hook, monkeypatch, caplog, operator):
+    def spoil(model):
+        next(node for node in model.graph if node.op_type == "Tanh").op_type = operator
+        return 1
+
+    backend = type(choose_backend("auto", DEVICE))
+    target = backend.target
+    monkeypatch.setitem(REWRITES, "spoil", spoil)
+    monkeypatch.setattr(backend, "precision", lambda self, wanted: "tf32")
+    monkeypatch.setattr(
+        backend, "target", lambda self, precision: replace(target(self, precision), rewrites=("spoil",))
+    )
+    with caplog.at_level("INFO", "monai_trt"):
+        check(model := hook(Net()), rand())
+    assert "without rewrites" in caplog.text and record(model).precision == "tf32"

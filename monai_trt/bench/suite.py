@@ -9,15 +9,11 @@ from pathlib import Path
 from monai_trt.bench.measure import Result, compare_runners, warm_start
 from monai_trt.bench.runners import IN_PYTORCH
 from monai_trt.bench.turns import in_turns
-from monai_trt.bench.workloads import Setting
+from monai_trt.bench.workloads import SAME_FOR_PEERS, Setting
 
 
 def run_benchmark(works: Sequence[str], runners: Sequence[str], setting: Setting, jobs: int) -> list[Result]:
-    # cuDNN keeps its first choice for a convolution, so our verification would deny PyTorch its autotuning.
-    apart = [[name for name in runners if (name in IN_PYTORCH) == side] for side in (True, False)]
-    groups = list(filter(None, apart)) if setting.device.type == "cuda" else [list(runners)]
-    cases = [(work, group) for work in works for group in groups]
-
+    cases = [(work, group) for work in works for group in _groups(work, runners, setting) if group]
     results: list[Result] = []
     with tempfile.TemporaryDirectory() as folder:
         comparisons = [partial(compare_runners, work, group, setting, Path(folder, work)) for work, group in cases]
@@ -31,3 +27,12 @@ def run_benchmark(works: Sequence[str], runners: Sequence[str], setting: Setting
         for result, measured in zip(built, in_turns(starts, jobs), strict=True):
             result.warm_s, result.guards_ms, result.layers = measured or (None, None, None)
     return results
+
+
+def _groups(work: str, runners: Sequence[str], setting: Setting) -> list[list[str]]:
+    """The runners that share a process."""
+    names = [name for name in runners if name in ("eager", "monai_trt") or work not in SAME_FOR_PEERS]
+    if setting.device.type != "cuda":
+        return [names]
+    # cuDNN keeps its first choice for a convolution, so our verification would deny PyTorch its autotuning.
+    return [[name for name in names if (name in IN_PYTORCH) == side] for side in (True, False)]

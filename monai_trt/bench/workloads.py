@@ -100,6 +100,7 @@ WORKLOADS: dict[str, Callable[[Setting], Work]] = {
     "vista3d": _vista3d,
     "unet-2d": _unet_2d,
 }
+SAME_FOR_PEERS = ("unet-64-fine",)  # as another workload, so they are not measured again
 QUICK = ("segresnet", "unet-2d")
 
 

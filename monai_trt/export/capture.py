@@ -35,6 +35,7 @@ class Graph:
     inputs: dict[str, torch.dtype]
     outputs: tuple[Output, ...]
     conditions: Conditions
+    rewritten: bool  # beyond the folding of constants
 
 
 def capture(
@@ -71,14 +72,14 @@ def capture(
                     for axis, size in zip(conditions.shapes[name], value.shape or (), strict=True)
                 ]
             )
-        apply_rewrites(model, target.rewrites)
+        changes = apply_rewrites(model, target.rewrites)
         name_graph(model.graph, names, [output.name for output in probe.outputs])
     inputs = {name: example.dtype for name, example in zip(names, examples, strict=True)}
     outputs = tuple(
         replace(output, shape=[size if isinstance(size, int) else str(size) for size in value.shape or output.shape])
         for output, value in zip(probe.outputs, model.graph.outputs, strict=True)
     )
-    return Graph(model, inputs, outputs, conditions)
+    return Graph(model, inputs, outputs, conditions, any(changes[name] for name in changes.keys() - {"constants"}))
 
 
 def _exportable(tensor: torch.Tensor) -> torch.Tensor:

@@ -15,6 +15,7 @@ from . import (
     nearest_into_convolution,
     nearest_upsampling,
     odd_projection,
+    single_key,
     transposed_convolution,
     transposed_convolution_3,
 )
@@ -24,6 +25,7 @@ __all__ = ["GENERAL", "REWRITES", "apply_rewrites"]
 # Folding comes first, since the others need constant weights. The last two take the Resize nodes that are left.
 GENERAL: dict[str, Callable[[ir.Model], int]] = {
     "constants": constants.rewrite,
+    "single_key": single_key.rewrite,
     "transposed_convolution": transposed_convolution.rewrite,
     "transposed_convolution_3": transposed_convolution_3.rewrite,
     "nearest_into_convolution": nearest_into_convolution.rewrite,
