@@ -1,10 +1,9 @@
 """A run's samples on disk. Each file is stamped with what made it, so that a rerun knows which are its own."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,14 +12,17 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from monai_trt import __version__, status
+from monai_trt.maisi.anatomy_sizes import complete_sizes
+from monai_trt.maisi.ownership import REPORT, STAMP, sample_files
 from monai_trt.maisi.preview import draw_preview
 from monai_trt.maisi.sampler import Sampler, Volume
+from monai_trt.maisi.tiling import image_tiling, mask_tiling
 from monai_trt.maisi.writing import read_description, remove_partial_files, whole, write_volume
 
 Record = dict[str, Any]
 
-# These say where things are, and the stamp covers what they hold.
-_PLACES = ("model", "weights", "download", "mask", "cache")
+# The stamp covers what these lead to: the contents of the files, and the tiles.
+_INDIRECT = ("model", "weights", "download", "mask", "cache", "tile", "overlap", "max_memory")
 _WARNINGS = {"random": ": RANDOM WEIGHTS, not anatomy", "toy": ": A TOY trained on phantoms, not anatomy", "files": ""}
 
 
@@ -28,26 +30,30 @@ class Outputs:
     def __init__(self, folder: Path, sampler: Sampler) -> None:
         self.folder, self._sampler = folder, sampler
         job, networks = sampler.job, sampler.networks
-        settings = {name: value for name, value in asdict(job.settings).items() if name not in _PLACES}
+        settings = {name: value for name, value in asdict(job.settings).items() if name not in _INDIRECT}
+        if sizes := job.settings.anatomy_size:
+            settings["anatomy_size"] = complete_sizes(sizes, job.weights)
+            settings["mask_tiling"] = asdict(mask_tiling(job.definition, job.settings))
         runner = __version__, sampler.device.type, bool(status(networks))
         self._recipe = json.dumps([settings, job.definition, networks.digest(), runner], sort_keys=True)
-        self._mask_digest = cache(lambda file: file and xxhash.xxh3_128_hexdigest(file.read_bytes()))
 
     def files(self, seed: int) -> dict[str, Path]:
-        kinds = ["image"] if self._sampler.job.settings.image_only else ["image", "label"]
-        names = {kind: f"{kind}_{seed}.nii.gz" for kind in kinds} | {"preview": f"preview_{seed}.png"}
-        return {kind: self.folder / name for kind, name in names.items()}
+        files = sample_files(self.folder, seed)
+        if self._sampler.job.settings.image_only:
+            del files["label"]
+        return files
 
     def finished(self, seed: int) -> Record | None:
         """The sample's record, if all its files are there, whole, and made as this run would make them."""
-        files = self.files(seed)
+        files, masks = self.files(seed), self._sampler.masks
+        wanted, mask = self._stamp(seed, *masks.digest_and_size(seed)), masks.file(seed)
         try:
             with Image.open(files.pop("preview")) as preview:
                 preview.verify()
                 receipt = json.loads(preview.info["Receipt"])
             found = {kind: [read_description(file), file.stat().st_size] for kind, file in files.items()}
-            ours = found == receipt["files"] and all(stamp == self._stamp(seed) for stamp, _ in found.values())
-            return receipt["record"] if ours else None
+            ours = found == receipt["files"] and all(stamp == wanted for stamp, _ in found.values())
+            return receipt["record"] | {"mask": mask and str(mask)} if ours else None
         except Exception:  # a missing, damaged or foreign file can fail in any layer of a reader
             return None
 
@@ -56,7 +62,7 @@ class Outputs:
 
     def write(self, volume: Volume) -> Record:
         seed = volume.record["seed"]
-        files, stamp = self.files(seed), self._stamp(seed)
+        files, stamp = self.files(seed), self._stamp(seed, volume.mask_digest, volume.image.shape)
         record = volume.record | {kind: file.name for kind, file in files.items()}
         # All are written before any is put in place, in reverse: the preview, which vouches for the others, last.
         with ExitStack() as stack:
@@ -68,9 +74,10 @@ class Outputs:
                     written[kind] = [stamp, stream.tell()]
             lasting = {key: value for key, value in record.items() if key != "seconds"}
             self._write_preview(preview, volume, {"files": written, "record": lasting})
-            # Another run's image and label must never pair up with ours, even if this process is killed.
-            for kind in ("image", "label"):
-                (self.folder / f"{kind}_{seed}.nii.gz").unlink(missing_ok=True)
+            # Another run's report, image and label must never pass for ours, even if this process is killed.
+            earlier = sample_files(self.folder, seed)
+            for file in (self.folder / REPORT, earlier["image"], earlier["label"]):
+                file.unlink(missing_ok=True)
         return record
 
     def _write_preview(self, stream: BinaryIO, volume: Volume, receipt: dict[str, Any]) -> None:
@@ -82,6 +89,7 @@ class Outputs:
         info.add_text("Receipt", json.dumps(receipt))
         draw_preview(volume, job.modality.window, caption).save(stream, "PNG", pnginfo=info, compress_level=1)
 
-    def _stamp(self, seed: int) -> str:
-        made_from = f"{self._recipe} {self._mask_digest(self._sampler.masks.file(seed))} {seed}"
-        return f"Synthetic, by monai-trt: {xxhash.xxh3_128_hexdigest(made_from.encode())}"
+    def _stamp(self, seed: int, mask_digest: str | None, size: Sequence[int]) -> str:
+        job = self._sampler.job
+        made_from = f"{self._recipe} {mask_digest} {image_tiling(job.definition, job.settings, size)} {seed}"
+        return f"{STAMP}: {xxhash.xxh3_128_hexdigest(made_from.encode())}"

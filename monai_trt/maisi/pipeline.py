@@ -12,6 +12,7 @@ from typing import Any
 
 from monai_trt.maisi.errors import MaisiError, check_range
 from monai_trt.maisi.outputs import Outputs, Record
+from monai_trt.maisi.ownership import REPORT, check_replaceable, sample_files
 from monai_trt.maisi.report import device_name, process_report, whole_report
 from monai_trt.maisi.sampler import Sampler, Volume
 from monai_trt.maisi.sampling import LAST_SEED
@@ -39,6 +40,9 @@ def generate(sampler: Sampler, output: PathLike, *, seed: int = 0, samples: int 
     started, team, watch = time.perf_counter(), Team(), Stopwatch(sampler.device)
     seeds = team.share(range(seed, seed + samples))
     with watch.timing("load"):
+        with team.all_or_none():
+            check_replaceable(Path(output), seeds, sampler.masks.paths)
+            sampler.masks.check(seeds or [seed])
         sampler.check(seeds or [seed])
         make_folder(Path(output))
         outputs = Outputs(Path(output), sampler)
@@ -51,7 +55,7 @@ def generate(sampler: Sampler, output: PathLike, *, seed: int = 0, samples: int 
 
     def write_report(processes: list[dict[str, Any]]) -> dict[str, Any]:
         report = whole_report(sampler, {"output": output, "seed": seed, "samples": samples}, processes)
-        write_json(outputs.folder / "report.json", report)
+        write_json(outputs.folder / REPORT, report)
         return json.loads(json.dumps(report, default=os.fspath))
 
     try:
@@ -110,7 +114,8 @@ def _announce(sampler: Sampler, outputs: Outputs, remaining: Sequence[int], fini
         logger.warning(warning)
     if finished:
         logger.info("Skipping what is already in %s: %d of the samples", outputs.folder, finished)
-    if others := [file for seed in remaining if (file := outputs.files(seed)["image"]).exists()]:
+    earlier = (next(filter(Path.exists, sample_files(outputs.folder, seed).values()), None) for seed in remaining)
+    if others := list(filter(None, earlier)):
         logger.warning("Replacing %d of the samples, such as %s: unfinished, or of another run", len(others), others[0])
 
 
@@ -127,4 +132,4 @@ def _sum_up(report: dict[str, Any], folder: Path) -> None:
         where = f" ({record['backend']}, {record['precision']})" if record["backend"] else ""
         calls = f"{record['engine_calls']} calls in an engine, {record['fallback_calls']} in PyTorch"
         logger.info("%s: %s%s", record["name"], calls, where)
-    logger.info("Done: see %s", folder / "report.json")
+    logger.info("Done: see %s", folder / REPORT)

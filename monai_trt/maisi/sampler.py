@@ -14,6 +14,7 @@ import torch
 from monai_trt.maisi import anatomy_sizes
 from monai_trt.maisi.anatomy import absent, keep_anatomy, labels_in, region_of
 from monai_trt.maisi.conditioning import Condition, Predictor
+from monai_trt.maisi.cropping import crop_warning
 from monai_trt.maisi.decoding import decode
 from monai_trt.maisi.definitions import instantiate
 from monai_trt.maisi.download import download
@@ -29,7 +30,7 @@ from monai_trt.maisi.sampling import LAST_SEED, Noise, denoise, warn_of_skipped_
 from monai_trt.maisi.sizes import latent_shape
 from monai_trt.maisi.stopwatch import Stopwatch
 from monai_trt.maisi.team import own_device
-from monai_trt.maisi.tiling import Tiling, choose_tiling, image_tiling
+from monai_trt.maisi.tiling import Tiling, image_tiling, mask_tiling
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Volume:
     label: np.ndarray | None
     affine: np.ndarray
     record: dict[str, Any]  # its entry in the report
+    mask_digest: str | None = None  # of the mask's file, as it was read
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Sampler:
         file, tiling = self.masks.file(seed), scene.tiling
         given = {"seed": seed, "mask": file and str(file), "tile": list(tiling.tile), "overlap": tiling.overlap}
         found = {"attempts": attempts, "outliers": outliers, "seconds": watch.seconds}
-        return Volume(voxels, labels, scene.mask.affine.copy(), {**given, **found})
+        return Volume(voxels, labels, scene.mask.affine.copy(), {**given, **found}, scene.mask.digest)
 
     @cached_property
     def networks(self) -> Networks:
@@ -133,9 +135,7 @@ class Sampler:
         job, settings = self.job, self.job.settings
         if not settings.anatomy_size:
             return None
-        latent = job.definition["mask_generation_latent_shape"][1:]
-        tiling = choose_tiling(job.definition, settings, settings.size or job.definition["output_size"])
-        tiling = tiling.fitted(job.definition, "mask_generation_autoencoder_def", latent)
+        tiling = mask_tiling(job.definition, settings)
         networks = self.networks  # first, since it downloads the table of sizes
         sizes = anatomy_sizes.complete_sizes(settings.anatomy_size, job.weights)
         return MaskGenerator(job.definition, networks, sizes, tiling, settings.mask_steps or 0)
@@ -146,8 +146,10 @@ class Sampler:
             return self.masks.fetch(seed).result()
         self._scene = None
         with watch.timing("mask"):
-            mask = self._mask_generator.generate(noise)
-            mask = resample(mask, settings.size or job.definition["output_size"], settings.spacing)
+            whole = self._mask_generator.generate(noise)
+            mask = resample(whole, settings.size or job.definition["output_size"], settings.spacing)
+        if warning := crop_warning(job, whole, mask):
+            logger.warning("The mask of seed %d %s", seed, warning)
         if job.anatomy and (names := absent(job.anatomy, labels_in(torch.from_numpy(mask.voxels)))):
             logger.warning("The mask of seed %d has no %s, which --anatomy asks for", seed, names)
         return mask

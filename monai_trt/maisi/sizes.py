@@ -35,6 +35,14 @@ def check_size(definition: Definition, size: Sequence[int], what: str = "size") 
         raise MaisiError(f"cannot generate at {what} {format_size(size)}: {problem}")
 
 
+def covering_size(definition: Definition, size: Sequence[float]) -> list[int] | None:
+    """The smallest size from `size` up that the model takes, if there is one."""
+    sides = _sides(definition, "autoencoder_def", reduction(definition), reduction(definition, "diffusion_unet_def"))
+    # Rounded first, since a header's spacing is only float32.
+    cover = [max(low, math.ceil(round(n, 2) / step) * step) for n, step, low in zip(size, *sides, strict=True)]
+    return cover if math.prod(cover) <= math.prod(definition["max_output_size"]) else None
+
+
 def check_spacing(spacing: Sequence[float], what: str = "--spacing") -> None:
     low, high = _SPACING_RANGE
     if not all(low <= length <= high for length in spacing):
@@ -45,14 +53,7 @@ def misfit(
     definition: Definition, key: str, size: Sequence[int], flag: str, unit: int = 1, multiple: int = 1
 ) -> str | None:
     """Why the decoder under `key` cannot take `size`, of which `unit` voxels make one of the latent."""
-    multiples, smallest = [unit * multiple] * 3, [unit * multiple] * 3
-    splits, axis = (argument(definition, key, name) for name in ("num_splits", "dim_split"))
-    if splits and splits > 1:
-        # Its convolutions cut one axis into slices, and lose voxels unless those are equal and as thick as their rims.
-        rim = 4 if argument(definition, key, "use_convtranspose") else 3
-        multiples[axis] = unit * math.lcm(multiple, splits)
-        smallest[axis] = math.ceil(unit * splits * rim / multiples[axis]) * multiples[axis]
-
+    multiples, smallest = _sides(definition, key, unit, multiple)
     nearest = [max(low, round(n / step) * step) for n, step, low in zip(size, multiples, smallest, strict=True)]
     if nearest == list(size):
         return None
@@ -64,3 +65,15 @@ def misfit(
 
 def format_size(size: Sequence[float]) -> str:
     return " x ".join(str(round(length, 3)) for length in size)
+
+
+def _sides(definition: Definition, key: str, unit: int, multiple: int) -> tuple[list[int], list[int]]:
+    """What each side must be a multiple of, and its least length."""
+    multiples, smallest = [unit * multiple] * 3, [unit * multiple] * 3
+    splits, axis = (argument(definition, key, name) for name in ("num_splits", "dim_split"))
+    if splits and splits > 1:
+        # Its convolutions cut one axis into slices, and lose voxels unless those are equal and as thick as their rims.
+        rim = 4 if argument(definition, key, "use_convtranspose") else 3
+        multiples[axis] = unit * math.lcm(multiple, splits)
+        smallest[axis] = math.ceil(unit * splits * rim / multiples[axis]) * multiples[axis]
+    return multiples, smallest

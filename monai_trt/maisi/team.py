@@ -1,10 +1,11 @@
-"""The processes that `torchrun` started for one run. They share nothing but their reports, at the end."""
+"""The processes that `torchrun` started for one run. They share only their verdicts on the input, and their reports."""
 
 import itertools
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -29,6 +30,28 @@ class Team:
 
     def share(self, seeds: Sequence[int]) -> Sequence[int]:
         return seeds[self.rank :: self.size]
+
+    @contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """No process gets past this block unless all do."""
+        if self.size == 1:
+            yield
+            return
+        keys = [f"{self._prefix}/verdict/{rank}" for rank in range(self.size)]
+        try:
+            yield
+        except Exception as error:
+            self._store.set(keys[self.rank], json.dumps(first_line(error)))
+            raise
+        try:
+            self._store.set(keys[self.rank], json.dumps(None))
+            self._store.wait(keys, _PATIENCE)
+            verdicts = [json.loads(verdict) for verdict in self._store.multi_get(keys)]
+        except RuntimeError as error:  # the store may have ended with a process that failed
+            raise MaisiError(f"another process has stopped, and its log says why: {first_line(error)}") from error
+        for rank, problem in enumerate(verdicts):
+            if problem:
+                raise MaisiError(f"process {rank} stopped: {problem}")
 
     def gather(self, own: Any) -> list[Any]:
         """What every process passed, in the first one. The others get only their own."""

@@ -37,6 +37,11 @@ def image_tiling(definition: Definition, settings: Settings, size: Sequence[int]
     return choose_tiling(definition, settings, size).fitted(definition, "autoencoder_def", latent)
 
 
+def mask_tiling(definition: Definition, settings: Settings) -> Tiling:
+    tiling = choose_tiling(definition, settings, settings.size or definition["output_size"])
+    return tiling.fitted(definition, "mask_generation_autoencoder_def", definition["mask_generation_latent_shape"][1:])
+
+
 def choose_tiling(definition: Definition, settings: Settings, size: Sequence[int]) -> Tiling:
     """The user's, or the largest that fits in `max_memory`. Free memory plays no part."""
     latent_voxels = math.prod(latent_shape(definition, size)[1:])

@@ -31,8 +31,9 @@ def make_folder(folder: Path) -> None:
 def write_volume(stream: BinaryIO, voxels: np.ndarray, affine: np.ndarray, description: str) -> None:
     """As .nii.gz. It is fastest for an array in Fortran's order."""
     volume = nib.Nifti1Image(voxels, affine)
-    # Readers differ in which of NIfTI's two affines they trust.
-    volume.set_qform(affine, code="aligned")
+    # Readers differ in which of NIfTI's two affines they trust, but a qform cannot hold a shear.
+    axes = affine[:3, :3] / nib.affines.voxel_sizes(affine)
+    volume.set_qform(affine, code="aligned" if np.allclose(axes.T @ axes, np.eye(3), atol=1e-4) else "unknown")
     volume.header.set_xyzt_units("mm")
     volume.header.set_slope_inter(1, 0)
     volume.header["descrip"] = description

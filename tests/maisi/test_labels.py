@@ -1,3 +1,5 @@
+import gzip
+
 import nibabel as nib
 import numpy as np
 import pytest
@@ -6,7 +8,8 @@ from nibabel.eulerangles import euler2mat
 from nibabel.orientations import axcodes2ornt
 
 from monai_trt.maisi.errors import MaisiError
-from monai_trt.maisi.labels import LabelMap, read_label_map, resample
+from monai_trt.maisi.label_files import read_label_file
+from monai_trt.maisi.labels import LabelMap, resample
 from monai_trt.maisi.phantom import draw_phantom
 
 VOXELS = np.arange(1, 4 * 6 * 8 + 1, dtype=np.uint8).reshape(4, 6, 8)
@@ -18,7 +21,7 @@ OBLIQUE = from_matvec(euler2mat(0.1, 0.2, 0.05) @ np.diag([1.0, 2.0, 3.0]), [10,
 def test_how_a_mask_is_stored_does_not_matter(tmp_path, orientation, name, dtype, extra):
     stored = nib.Nifti1Image(VOXELS.reshape(*VOXELS.shape, *extra).astype(dtype), OBLIQUE)
     stored.as_reoriented(axcodes2ornt(orientation)).to_filename(tmp_path / name)
-    labels = read_label_map(tmp_path / name)
+    labels = read_label_file(tmp_path / name).labels
     np.testing.assert_array_equal(labels.voxels, VOXELS, strict=True)
     np.testing.assert_allclose(labels.affine, OBLIQUE, atol=1e-4)
     assert labels.spacing == pytest.approx((1, 2, 3))
@@ -28,14 +31,14 @@ def test_metres_become_millimetres(tmp_path):
     image = nib.Nifti1Image(VOXELS, np.diag([0.001, 0.002, 0.003, 1]))
     image.header.set_xyzt_units("meter")
     image.to_filename(tmp_path / "m.nii")
-    assert read_label_map(tmp_path / "m.nii").spacing == pytest.approx((1, 2, 3))
+    assert read_label_file(tmp_path / "m.nii").labels.spacing == pytest.approx((1, 2, 3))
 
 
 @pytest.mark.parametrize(
     ("shape", "value", "message"),
     [
-        ((2, 2, 2), 1.5, "not whole numbers"),
-        ((2, 2, 2), np.nan, "not whole numbers"),
+        ((2, 2, 2), 1.5, "such as 1.5.*nearest neighbours"),
+        ((2, 2, 2), np.nan, "NaN.*to 0"),
         ((2, 2, 2), -1.0, "0 to 255"),
         ((2, 2, 2), 256.0, "0 to 255"),
         ((2, 2, 2, 2), 1.0, "one 3D volume"),
@@ -45,7 +48,7 @@ def test_metres_become_millimetres(tmp_path):
 def test_what_is_not_a_label_map_is_refused(tmp_path, shape, value, message):
     nib.Nifti1Image(np.full(shape, value), np.eye(4)).to_filename(tmp_path / "m.nii")
     with pytest.raises(MaisiError, match=message):
-        read_label_map(tmp_path / "m.nii")
+        read_label_file(tmp_path / "m.nii")
 
 
 @pytest.mark.parametrize("name", ["m.nii", "m.nii.gz"])
@@ -55,7 +58,7 @@ def test_a_truncated_file_is_refused(tmp_path, name, kept):
     nib.Nifti1Image(VOXELS, np.eye(4)).to_filename(file)
     file.write_bytes(file.read_bytes()[:kept])
     with pytest.raises(MaisiError, match="cannot read the mask"):
-        read_label_map(file)
+        read_label_file(file)
 
 
 @pytest.mark.parametrize(
@@ -81,3 +84,32 @@ def test_the_phantom_has_its_liver_on_the_right_and_its_lungs_on_top():
     assert liver[0] > 32 > spleen[0]
     assert lung[2] > liver[2]
     assert {0, 200} < set(np.unique(phantom.voxels))
+
+
+@pytest.mark.parametrize("kind", [nib.Nifti1Image, nib.Nifti2Image])
+def test_a_packed_mask_is_read_in_any_spelling_and_up_to_its_checksum(tmp_path, kind):
+    file, packed = tmp_path / "m.Nii.gz", bytearray(gzip.compress(kind(VOXELS, OBLIQUE).to_bytes()))
+    file.write_bytes(packed)
+    np.testing.assert_array_equal(read_label_file(file).labels.voxels, VOXELS)
+    packed[-8] ^= 1
+    file.write_bytes(packed)
+    with pytest.raises(MaisiError, match=r"cannot read the mask.*CRC"):
+        read_label_file(file)
+
+
+@pytest.mark.parametrize(
+    ("voxels", "qform", "sform", "doubt"),
+    [
+        (VOXELS, OBLIQUE, OBLIQUE, None),
+        (VOXELS, OBLIQUE, None, None),
+        (VOXELS, None, None, "neither a qform nor an sform"),
+        (VOXELS, OBLIQUE * [-1, 1, 1, 1], OBLIQUE, "disagree"),
+        (VOXELS * 0, None, OBLIQUE, "only label 0"),
+    ],
+)
+def test_a_doubtful_mask_is_noticed(tmp_path, voxels, qform, sform, doubt):
+    image = nib.Nifti1Image(voxels, None)
+    image.set_qform(qform)
+    image.set_sform(sform)
+    image.to_filename(tmp_path / "m.nii")
+    assert [doubt in found for found in read_label_file(tmp_path / "m.nii").doubts] == ([True] if doubt else [])

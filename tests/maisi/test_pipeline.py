@@ -6,7 +6,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from monai_trt.maisi import MaisiError, generate, outputs
+from monai_trt.maisi import MaisiError, generate, outputs, pipeline
 from tests.maisi.tiny import checkpoints, save_checkpoints, torso, write_mask
 
 
@@ -107,3 +107,31 @@ def test_a_failed_write_ends_the_run_and_keeps_the_earlier_sample(sampler, out, 
     with pytest.raises(MaisiError, match="No space left"):
         generate(sampler(steps=1), out, samples=3)
     assert contents(out) == before
+
+
+def test_an_edited_mask_is_read_again_and_the_stamp_is_of_the_one_used(sampler, out, tmp_path, monkeypatch):
+    mask = write_mask(tmp_path / "mask.nii", torso())
+    generate(model := sampler(mask=mask), out)
+    write_mask(mask, torso()[::-1])
+    sample = model.sample
+    monkeypatch.setattr(model, "sample", lambda seed: (sample(seed), write_mask(mask, torso()))[0])
+    assert made(generate(model, out)) == [0]
+    np.testing.assert_array_equal(nib.load(out / "label_0.nii.gz").dataobj, torso()[::-1])
+    assert made(generate(sampler(mask=mask), out)) == [0]
+
+
+def test_a_skipped_sample_has_the_same_tile_and_names_its_masks_present_path(sampler, out, tmp_path):
+    mask = write_mask(tmp_path / "mask.nii", torso())
+    generate(sampler(mask=mask), out)
+    mask = mask.rename(tmp_path / "moved.nii")
+    (sample,) = generate(sampler(mask=mask, max_memory=80), out)["samples"]
+    assert (sample["skipped"], sample["mask"]) == (True, str(mask))
+    assert made(generate(sampler(mask=mask, tile=(4, 8, 8)), out)) == [0]
+
+
+def test_the_earlier_report_is_gone_once_a_file_is_replaced(sampler, out, monkeypatch):
+    generate(sampler(), out)
+    reports = []
+    monkeypatch.setattr(pipeline, "_log_sample", lambda *_, **__: reports.append((out / "report.json").exists()))
+    generate(sampler(steps=1), out)
+    assert reports == [False]

@@ -172,3 +172,20 @@ def test_what_would_spoil_a_trained_image_gives_a_warning(tmp_path, tiny, caplog
 def test_an_unknown_keyword_lists_the_choices():
     with pytest.raises(MaisiError, match=r"no 'sise': choose from .*size"):
         Sampler(sise=(8, 8, 8))
+
+
+def test_a_crop_gives_one_warning_with_a_size_that_covers_the_mask(sampler, mask, caplog):
+    sampler(mask=mask, spacing=(1, 2, 0.5)).sample()
+    (warning,) = caplog.messages
+    assert "loses 1 of its 4 labels" in warning
+    assert "--size 16 16 96 would cover it" in warning
+    caplog.clear()
+    for settings in ({"spacing": (1, 2, 0.5), "size": (16, 16, 96)}, {"spacing": (0.75, 2, 4)}):
+        sampler(mask=mask, **settings).masks.check([0])
+    assert not caplog.messages
+
+
+def test_a_folder_among_the_masks_is_called_a_folder(sampler, tmp_path):
+    (tmp_path / "sub.nii").mkdir()
+    with pytest.raises(MaisiError, match=r"sub\.nii is a folder"):
+        sampler(mask=tmp_path).sample()

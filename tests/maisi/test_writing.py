@@ -47,3 +47,11 @@ def test_the_preview_shows_right_front_and_head_at_the_top_left_under_its_captio
     assert picture[:32].any()
     for left in (0, 320, 640):
         assert picture[32:][np.ix_([80, 240], [left + 80, left + 240])].tolist() == [[255, 0], [0, 0]]
+
+
+def test_a_sheared_volume_has_only_its_sform():
+    affine = nib.affines.from_matvec(np.array([[1, 0.5, 0], [0, 2, 0], [0, 0, 3]]))
+    write_volume(stream := io.BytesIO(), np.ones((2, 2, 2), np.uint8), affine, "")
+    volume = nib.Nifti1Image.from_bytes(gzip.decompress(stream.getvalue()))
+    assert volume.header["qform_code"] == 0
+    np.testing.assert_array_equal(volume.affine, affine)
