@@ -17,6 +17,8 @@ from monai_trt.maisi.errors import MaisiError, first_line
 
 logger = logging.getLogger(__name__)
 
+_LFS_POINTER = b"version https://git-lfs"
+
 
 def load_unet(unet: nn.Module, file: Path) -> float:
     """Returns the scale factor of the latent that it was trained on."""
@@ -35,15 +37,16 @@ def load_autoencoder(autoencoder: nn.Module, file: Path) -> None:
     _load(autoencoder, checkpoint.get("unet_state_dict", checkpoint), file)
 
 
-def find_checkpoint(folder: Path, name: str) -> Path:
+def find_checkpoint(folder: Path, name: str, advice: str) -> Path:
     # The published repositories keep their checkpoints under models/.
     for file in (folder / name, folder / "models" / Path(name).name, folder / Path(name).name):
         if file.is_file():
             return file
-    raise MaisiError(f"no checkpoint {name} in {folder}. --download fetches the published ones")
+    raise MaisiError(f"no checkpoint {name} in {folder}. {advice}")
 
 
 def _read(file: Path) -> Mapping[str, Any]:
+    _check_fetched(file)
     try:
         with torch.serialization.safe_globals(_plain_data_types()):
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
@@ -54,6 +57,18 @@ def _read(file: Path) -> Mapping[str, Any]:
     if not isinstance(checkpoint, Mapping):
         raise MaisiError(f"{file} holds a {type(checkpoint).__name__}, not a dict of weights")
     return checkpoint
+
+
+def _check_fetched(file: Path) -> None:
+    try:
+        with file.open("rb") as stream:
+            start = stream.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise MaisiError(f"cannot read the checkpoint {file}: {error.strerror}") from error
+    if not start:
+        raise MaisiError(f"the checkpoint {file} is empty. Delete it, and copy or download it again")
+    if start == _LFS_POINTER:
+        raise MaisiError(f"{file} is a Git LFS pointer, not the checkpoint. Run `git lfs pull` in its repository")
 
 
 def _plain_data_types() -> list[Any]:
@@ -86,6 +101,8 @@ def _load(network: nn.Module, state: Any, file: Path, inherited: Mapping[str, to
     if not isinstance(state, Mapping):
         raise MaisiError(f"{file} holds a {type(state).__name__} where a dict of weights belongs")
     wanted = network.state_dict()
+    # DistributedDataParallel saves its network under this prefix.
+    state = {key if key in wanted else str(key).removeprefix("module."): value for key, value in state.items()}
     given = {**(inherited or {}), **state}
     for key, tensor in wanted.items():
         if not isinstance(given.get(key), torch.Tensor):

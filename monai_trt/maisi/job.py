@@ -2,16 +2,16 @@
 
 import math
 import os
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from monai_trt.maisi.anatomy import REGIONS, label_id
 from monai_trt.maisi.anatomy_sizes import check_sizes
-from monai_trt.maisi.definitions import Definition, argument, read_definition
+from monai_trt.maisi.definitions import Definition, argument, check_fit, read_definition
 from monai_trt.maisi.errors import MaisiError, check_range, look_up
 from monai_trt.maisi.modality import Modality
-from monai_trt.maisi.settings import Settings
+from monai_trt.maisi.settings import Settings, read_settings
 from monai_trt.maisi.sizes import check_size, check_spacing, format_size
 
 _MASK_PARTS = ("diffusion_def", "autoencoder_def", "noise_scheduler", "latent_shape")
@@ -33,11 +33,11 @@ class Job:
 
 
 def plan_job(asked: dict[str, Any]) -> Job:
-    known = {field.name: field.name for field in fields(Settings)}
-    settings = Settings(**{look_up("Sampler", name, known): value for name, value in asked.items()})
+    settings = read_settings(asked)
     definition = read_definition(os.fspath(settings.model))
     settings = _with_defaults(settings, definition)
     _check_sources(settings, definition)
+    check_fit(definition, takes_mask=not settings.image_only, makes_mask=bool(settings.anatomy_size))
     _check_numbers(settings, definition)
 
     classes = argument(definition, "diffusion_unet_def", "num_class_embeds")
@@ -78,6 +78,8 @@ def _check_sources(settings: Settings, definition: Definition) -> None:
     for name in ("weights", "mask"):
         if getattr(settings, name) == "":
             raise MaisiError(f"--{name} is empty: give a path, or leave it out")
+    if settings.weights and (weights := Path(settings.weights)).is_file():
+        raise MaisiError(f"--weights takes the folder of the checkpoints, not a file. Try --weights {weights.parent}")
     if settings.mask and settings.anatomy_size:
         raise MaisiError("--mask gives a mask and --anatomy-size generates one: choose one of them")
     if settings.image_only and (settings.mask or settings.anatomy_size or settings.anatomy):
@@ -92,10 +94,6 @@ def _check_sources(settings: Settings, definition: Definition) -> None:
 
 
 def _check_numbers(settings: Settings, definition: Definition) -> None:
-    for name, kinds in (("size", int), ("spacing", int | float), ("tile", int)):
-        value = getattr(settings, name)
-        if value is not None and (len(value) != 3 or not all(isinstance(length, kinds) for length in value)):
-            raise MaisiError(f"--{name} takes three {'numbers' if name == 'spacing' else 'integers'}, not {value}")
     for flag, count, scheduler in (
         ("--steps", settings.steps, "noise_scheduler"),
         ("--mask-steps", settings.mask_steps, "mask_generation_noise_scheduler"),
@@ -137,8 +135,7 @@ def _region(settings: Settings, takes_region: bool) -> tuple[int, int] | None:
 
 
 def _anatomy(settings: Settings) -> tuple[int, ...]:
-    names = [settings.anatomy] if isinstance(settings.anatomy, str) else settings.anatomy or ()
-    anatomy = tuple(map(label_id, names))
+    anatomy = tuple(map(label_id, settings.anatomy or ()))
     if len(set(anatomy)) < len(anatomy):
         raise MaisiError("--anatomy names a label twice")
     return anatomy

@@ -15,6 +15,7 @@ from monai_trt.maisi.demo import load_demo_weights
 from monai_trt.maisi.errors import MaisiError
 from monai_trt.maisi.job import Job
 from monai_trt.maisi.random_weights import enliven
+from monai_trt.maisi.values import integer
 from monai_trt.maisi.writing import make_folder
 
 # MONAI refuses flash attention without CUDA, and half-precision norms work only under autocast.
@@ -41,7 +42,7 @@ def build_network(
         seed: chooses the weights. Torch's global generator is left as it was.
         overrides: constructor arguments to replace, such as `norm_float16=False` for an fp32 run on a GPU.
     """
-    return _build(read_definition(model), name, torch.device(device), seed, **overrides)
+    return _build(read_definition(model), name, torch.device(device), integer("seed", seed), **overrides)
 
 
 def checkpoint_names(job: Job) -> dict[str, str]:
@@ -65,7 +66,10 @@ class Networks(nn.Module):
         super().__init__()
         self.device, self.scale_factor, self.mask_scale_factor = device, 1.0, 1.0
         names = checkpoint_names(job)
-        files = job.weights and {name: find_checkpoint(job.weights, file) for name, file in names.items()}
+        advice = "--download fetches the published ones"
+        if job.settings.model == "demo":
+            advice = "demo has its own weights: leave out --weights, or give the --model that yours are for"
+        files = job.weights and {name: find_checkpoint(job.weights, file, advice) for name, file in names.items()}
         for name in _ITEMS:
             setattr(self, name, _build(job.definition, name, device) if name in names else None)
 

@@ -20,6 +20,7 @@ from monai_trt.maisi.settings import PathLike
 from monai_trt.maisi.sizes import format_size
 from monai_trt.maisi.stopwatch import Stopwatch
 from monai_trt.maisi.team import Team
+from monai_trt.maisi.values import integer
 from monai_trt.maisi.writing import make_folder, write_json
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ def generate(sampler: Sampler, output: PathLike, *, seed: int = 0, samples: int 
 
     Under torchrun, each process writes its share. Returns the report, or `None` in all processes but the first.
     """
+    seed, samples = integer("--seed", seed), integer("--samples", samples)
     check_range("--samples", samples, 1, LAST_SEED)
     check_range("--seed", seed, 0, LAST_SEED - samples + 1)
     started, team, watch = time.perf_counter(), Team(), Stopwatch(sampler.device)

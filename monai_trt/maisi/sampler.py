@@ -31,6 +31,7 @@ from monai_trt.maisi.sizes import latent_shape
 from monai_trt.maisi.stopwatch import Stopwatch
 from monai_trt.maisi.team import own_device
 from monai_trt.maisi.tiling import Tiling, image_tiling, mask_tiling
+from monai_trt.maisi.values import integer
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +70,7 @@ class Sampler:
 
     def sample(self, seed: int = 0) -> Volume:
         """The same seed gives the same volume."""
+        seed = integer("--seed", seed)
         check_range("--seed", seed, 0, LAST_SEED)
         self.check([seed])
         noise, watch = Noise(seed, self.device), Stopwatch(self.device)

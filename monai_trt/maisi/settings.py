@@ -1,10 +1,24 @@
 """What a user can ask for."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+from monai_trt.maisi.errors import look_up
+from monai_trt.maisi.values import integer, named_numbers, number, plain, several, three
 
 PathLike = str | os.PathLike[str]
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(("steps", "mask_steps", "retries"), integer),
+    **dict.fromkeys(("guidance", "overlap", "max_memory"), number),
+    **dict.fromkeys(("size", "tile"), partial(three, kind=int)),
+    **dict.fromkeys(("anatomy", "region"), several),
+    "spacing": partial(three, kind=float),
+    "anatomy_size": named_numbers,
+}
 
 
 @dataclass(frozen=True)
@@ -34,3 +48,12 @@ class Settings:
     max_memory: float | None = None
     cache: PathLike | None = None
     eager: bool = False
+
+
+def read_settings(asked: Mapping[str, Any]) -> Settings:
+    known, values = {field.name: field.name for field in fields(Settings)}, {}
+    for keyword, value in asked.items():
+        name = look_up("Sampler", keyword, known)
+        read = None if value is None else _READERS.get(name)
+        values[name] = read(f"--{name.replace('_', '-')}", value) if read else plain(value)
+    return Settings(**values)

@@ -66,8 +66,9 @@ def test_the_controlnet_inherits_from_the_unet_and_says_so(files, load, caplog):
     ("damage", "message"),
     [
         (lambda f: f.pop(CONTROLNET), f"no checkpoint {CONTROLNET}"),
-        (lambda f: f.update({UNET: b""}), "cannot read the checkpoint"),
-        (lambda f: f.update({UNET: b"version https://git-lfs"}), "not a checkpoint"),
+        (lambda f: f.update({UNET: b""}), "is empty. Delete it"),
+        (lambda f: f.update({UNET: b"PK\3\4"}), "cannot read the checkpoint"),
+        (lambda f: f.update({UNET: b"version https://git-lfs"}), "Git LFS pointer"),
         (lambda f: f.update({UNET: [1]}), "not a dict"),
         (lambda f: f[UNET].update(loss=Fraction(1, 2)), "not safe to load"),
         (lambda f: f[UNET].pop("scale_factor"), "no entry 'scale_factor'"),
@@ -81,3 +82,9 @@ def test_a_bad_checkpoint_is_refused_with_the_cause(files, load, damage, message
     damage(files)
     with pytest.raises(MaisiError, match=message):
         load(files)
+
+
+def test_weights_saved_from_distributed_training_load(files, load):
+    state = files[CONTROLNET]["controlnet_state_dict"]
+    files[CONTROLNET]["controlnet_state_dict"] = {f"module.{key}": weight for key, weight in state.items()}
+    torch.testing.assert_close(load(files).controlnet.state_dict(), state)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from monai_trt import status
-from monai_trt.maisi import MaisiError, Sampler
+from monai_trt.maisi import MaisiError, Sampler, generate
 from monai_trt.maisi import sampler as sampler_module
 from monai_trt.maisi.anatomy_sizes import TABLE, complete_sizes
 from monai_trt.maisi.quality import find_outliers
@@ -147,8 +147,8 @@ def test_a_failed_check_is_retried_with_seeded_noise_and_the_first_image_stays_i
         ({"noise_scheduler": {"_target_": "NoSuchScheduler"}}, "cannot import the class NoSuchScheduler"),
         ({"noise_scheduler": "rflow"}, "has no _target_"),
         ({"noise_scheduler": {"_target_": "PNDMScheduler"}}, "must be RFlowScheduler"),
-        ({"noise_scheduler": {"_target_": "DDPMScheduler", "num_train_timesteps": "9"}}, "must be a number"),
-        ({"output_size": [16, 16]}, "output_size must be three numbers"),
+        ({"noise_scheduler": {"_target_": "DDPMScheduler", "num_train_timesteps": "9"}}, "must be an integer"),
+        ({"output_size": [16, 16]}, "output_size must be three integers"),
         ({"autoencoder_def": {"_target_": "torch.nn.Identity"}}, "num_channels of autoencoder_def"),
         ({"autoencoder_def": None}, "has no autoencoder_def"),
         ({"latent_channels": None}, "cannot make the model's"),
@@ -189,3 +189,20 @@ def test_a_folder_among_the_masks_is_called_a_folder(sampler, tmp_path):
     (tmp_path / "sub.nii").mkdir()
     with pytest.raises(MaisiError, match=r"sub\.nii is a folder"):
         sampler(mask=tmp_path).sample()
+
+
+def test_numpy_values_do_what_pythons_do(sampler, tmp_path):
+    ours = sampler(size=(16, 16, 16), spacing=(1, 2, 3), guidance=1, steps=1, anatomy=[1])
+    zooms, one = tuple(np.float32([1, 2, 3])), np.int64(1)
+    numpys = sampler(size=np.full(3, 16), spacing=zooms, guidance=np.float32(1), steps=one, anatomy=np.array([1]))
+    np.testing.assert_array_equal(numpys.sample(one).image, ours.sample(1).image)
+    generate(numpys, tmp_path, seed=one, samples=one)
+    assert generate(ours, tmp_path, seed=1)["samples"][0]["skipped"]
+
+
+@pytest.mark.parametrize(
+    "setting", [{"size": 16}, {"tile": np.ones(3)}, {"steps": 2.5}, {"guidance": "2"}, {"anatomy_size": "liver"}]
+)
+def test_a_value_of_the_wrong_type_names_its_flag(sampler, setting):
+    with pytest.raises(MaisiError, match=f"--{next(iter(setting)).replace('_', '-')} takes"):
+        sampler(**setting)

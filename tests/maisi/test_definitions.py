@@ -1,0 +1,43 @@
+import pytest
+
+from monai_trt.maisi import MaisiError, Sampler
+from tests.maisi.tiny import tiny_config, write_config
+
+
+def changed(key, **arguments):
+    return {key: tiny_config()[key] | arguments}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"controlnet_def": None, "control_net_def": tiny_config()["controlnet_def"]}, "Rename it to controlnet_def"),
+        ({"num_inference_step": 5}, "Rename it to num_inference_steps"),
+        ({"spaceing": [3, 3, 3]}, "Rename it to spacing"),
+        ({"output_size": [16.0, 16, 16]}, "output_size must be three integers"),
+        ({"num_inference_steps": 2.5}, "num_inference_steps must be an integer, not 2.5"),
+        ({"cfg_guidance_scale": "high"}, "cfg_guidance_scale must be a number"),
+        ({"trained_diffusion_path": 3}, "must be a file's name"),
+        (changed("autoencoder_def", latent_channels=3), "latent_channels of autoencoder_def is 3, but must be 4"),
+        (changed("autoencoder_def", out_channels=2), "must be 1"),
+        (changed("controlnet_def", conditioning_embedding_num_channels=[4, 8, 8]), "must be 2 integers"),
+        (changed("autoencoder_def", _target_="AutoencoderKLMaisi"), "Did you mean AutoencoderKlMaisi"),
+        (changed("noise_scheduler", _target_="monai.networks.schedulers.RflowScheduler"), "mean RFlowScheduler"),
+        (changed("noise_scheduler", _target_="own.Scheduler"), "PYTHONPATH"),
+    ],
+)
+def test_a_mistake_in_a_config_is_refused_before_any_network_is_made(tmp_path, changes, message):
+    with pytest.raises(MaisiError, match=message):
+        Sampler(model=write_config(tmp_path / "model.json", **changes))
+
+
+def test_nvidias_other_keys_and_referenced_ones_are_allowed(tmp_path):
+    others = {
+        "controlnet": "$@controlnet_def.to(@device)",
+        "mask_generation_autoencoder": "$@mask_generation_autoencoder_def",
+        "mask_generation_num_inference_steps": 1000,
+        "mask_generation_scale_factor": 1.0,
+        "spacings": 1,
+        "note": "@spacings",
+    }
+    Sampler(model=write_config(tmp_path / "model.json", **others))
