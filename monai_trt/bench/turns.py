@@ -9,6 +9,8 @@ from typing import Any
 # It prepares up to its first yield, which it follows with its measurements.
 Job = Callable[[], Generator[Any, None, None]]
 
+_CLEAN_UP_SECONDS = 0.3
+
 
 def in_turns(jobs: Sequence[Job], at_once: int) -> Iterator[Any]:
     """Each job's measurements, or None if its process died."""
@@ -28,7 +30,8 @@ def in_turns(jobs: Sequence[Job], at_once: int) -> Iterator[Any]:
                 with suppress(OSError):
                     connection.send("your turn")
                 measured = _receive(connection)
-                process.kill()  # an orderly exit takes seconds, and the next needs its memory
+                process.join(_CLEAN_UP_SECONDS)
+                process.kill()  # the rest of an orderly exit takes seconds, and the next needs its memory
                 process.join()
                 yield measured
         finally:

@@ -23,6 +23,16 @@ from monai_trt.maisi import MaisiError, Sampler, Volume, generate
 
 Size = tuple[int, ...]
 
+_FIGURES = {
+    "speed_up": "{:.1f} times as fast",
+    "difference_hu": "{:.1f} HU apart",
+    "writing_adds": "writing adds {:.0%}",
+    "cold_s": "cold start {:.0f} s",
+    "pays_off_after": "paid off after {} volumes",
+    "warm_s": "warm start {:.1f} s",
+    "reason": "{}",
+}
+
 
 @dataclass
 class Usage:
@@ -91,8 +101,8 @@ def volume_table(results: Sequence[VolumeResult]) -> str:
         for runner, usage in usages.items():
             if usage:
                 lines.append(f"| {_name(result.size)} | {runner} | {' | '.join(map(_cell, vars(usage).values()))} |")
-        figures = {name: value for name, value in vars(result).items() if isinstance(value, int | float | str)}
-        notes.append(f"{_name(result.size)}: " + ", ".join(f"{name} {_cell(value)}" for name, value in figures.items()))
+        figures = [text.format(value) for name, text in _FIGURES.items() if (value := vars(result)[name]) is not None]
+        notes.append(f"{_name(result.size)}: {', '.join(figures)}")
     return "\n".join([*lines, "", *notes])
 
 

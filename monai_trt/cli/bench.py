@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from monai_trt.cli.errors import CommandError
-from monai_trt.errors import unknown
 
 _CHART_SUFFIXES = (".svg", ".png", ".pdf")
 
@@ -19,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--runner", nargs="+", metavar="NAME", help="runners, such as eager, plain or monai_trt (default: all)")
     add("--volumes", nargs="+", metavar="SIZE", help="whole MAISI volumes instead, such as 256 or 512x512x768")
     add("--quick", action="store_true", help="small networks and inputs, for a machine without a GPU")
-    add("--jobs", type=int, default=1, metavar="N", help="processes that prepare at once; they are timed one by one")
+    add("--jobs", type=int, metavar="N", help="processes that prepare at once (default: 1, or 2 with --quick)")
     add("--profile", action="store_true", help="also list the slowest layers of our engines")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--chart", type=Path, metavar="FILE", help="also draw them, as .svg, .png or .pdf")
@@ -40,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     setting = Setting(torch.device("cuda" if torch.cuda.is_available() else "cpu"), args.quick, args.profile)
 
     volumes = _measure_volumes(args.volumes, setting) if args.volumes else []
-    results = run_benchmark(works, runners, setting, args.jobs)
+    results = run_benchmark(works, runners, setting, args.jobs or (2 if args.quick else 1))
     if results:
         print(report.table(results), *(report.layer_table(item) for item in results if item.layers), sep="\n\n")
     if args.json:
@@ -53,12 +52,12 @@ def run(args: argparse.Namespace) -> None:
 
 def _chosen(what: str, names: Collection[str], valid: Collection[str]) -> list[str]:
     if wrong := [name for name in names if name not in valid]:
-        raise unknown(what, wrong[0], valid)
+        raise CommandError(f"unknown {what} {wrong[0]!r}: choose from {', '.join(map(repr, valid))}")
     return [name for name in valid if name in names]
 
 
 def _check(args: argparse.Namespace, runners: list[str]) -> None:
-    if args.jobs < 1:
+    if args.jobs is not None and args.jobs < 1:
         raise CommandError("--jobs must be at least 1")
     for flag, file in (("--json", args.json), ("--chart", args.chart)):
         if file and (file.is_dir() or not file.parent.is_dir()):
