@@ -91,6 +91,10 @@ def _prepare(result: Result, work: Work, setting: Setting, folder: Path) -> Run:
     return run
 
 
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
 class _ExportMemory:
     """A logger that notes the process's peak memory between the messages that begin an export and a build."""
 
@@ -99,7 +103,7 @@ class _ExportMemory:
 
     def info(self, message: str) -> None:
         if ": Exporting" in message:
-            self._resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+            self._resident = resident_bytes()
         elif ": Building the" in message and self._result.export_host_gb is None:
             self._result.export_host_gb = (
                 resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - self._resident

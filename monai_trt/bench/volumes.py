@@ -3,7 +3,6 @@
 import gc
 import math
 import multiprocessing
-import resource
 import tempfile
 import time
 from collections.abc import Generator, Iterator, Sequence
@@ -18,6 +17,7 @@ import numpy as np
 import torch
 
 from monai_trt import status
+from monai_trt.bench.measure import resident_bytes
 from monai_trt.bench.turns import in_turns
 from monai_trt.maisi import MaisiError, Sampler, Volume, generate
 
@@ -177,7 +177,7 @@ class _Metered(Sampler):
         with _gpu_peaks(usage, self.device):
             volume = super().sample(seed)
         usage.denoise_s, usage.decode_s = (volume.record["seconds"][stage] for stage in ("denoise", "decode"))
-        usage.host_gb = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e9
+        usage.host_gb = resident_bytes() / 1e9
         self.usages.append(usage)
         return volume
 

@@ -9,7 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 def split_stages(model: ir.Model, hoisted: Collection[str]) -> tuple[ir.Model, ir.Model] | None:
     """The first stage's outputs are inputs of the second. None if there is no such work."""
     graph = model.graph
-    if any(attribute.type == ir.AttributeType.GRAPH for node in graph for attribute in node.attributes.values()):
+    if next(graph.subgraphs(), None) is not None:
         return None  # a subgraph reads values that are not among its node's inputs
     varying = {value for value in graph.inputs if value.name not in hoisted}
     steady = set(graph.inputs) - varying

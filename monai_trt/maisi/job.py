@@ -29,7 +29,10 @@ class Job:
     takes_region: bool
     region: tuple[int, int] | None  # if it does not come from each mask
     anatomy: tuple[int, ...]
-    steps: int
+
+    @property
+    def steps(self) -> int:
+        return self.settings.steps or 0
 
 
 def plan_job(asked: dict[str, Any]) -> Job:
@@ -54,7 +57,6 @@ def plan_job(asked: dict[str, Any]) -> Job:
         takes_region=takes_region,
         region=_region(settings, takes_region),
         anatomy=_anatomy(settings),
-        steps=settings.steps or 0,
     )
 
 

@@ -71,16 +71,23 @@ class Editor:
         return value if bias is None else self.node("Add", [value, bias.reshape(-1, *[1] * len(shape[2:]))], shape)
 
     def convolution(
-        self, source: ir.Value, weight: np.ndarray, bias: np.ndarray | None = None, strides: Sequence[int] = ()
+        self,
+        source: ir.Value,
+        weight: np.ndarray,
+        bias: np.ndarray | None = None,
+        strides: Sequence[int] = (),
+        padding: tuple[int, int] = (1, 1),
     ) -> ir.Value:
-        """It pads each side with one zero."""
+        """`padding` is the zeros before and after each axis."""
         batch, _, *sizes = shape_of(source)
         kernel, strides = weight.shape[2:], strides or [1] * len(sizes)
-        sizes = [(size + 2 - taps) // stride + 1 for size, taps, stride in zip(sizes, kernel, strides, strict=True)]
+        sizes = [
+            (size + sum(padding) - taps) // stride + 1
+            for size, taps, stride in zip(sizes, kernel, strides, strict=True)
+        ]
+        pads = [side for side in padding for _ in sizes]
         weights = [weight] if bias is None else [weight, bias]
-        return self.node(
-            "Conv", [source, *weights], [batch, len(weight), *sizes], pads=[1, 1] * len(sizes), strides=strides
-        )
+        return self.node("Conv", [source, *weights], [batch, len(weight), *sizes], pads=pads, strides=strides)
 
 
 def integers(values: Sequence[int]) -> np.ndarray:

@@ -14,17 +14,10 @@ def subpixel_convolution(
 
     Phase 0 gives the even outputs and phase 1 the odd ones. `padding` is the zeros before and after each axis.
     """
-    batch, _, *sizes = shape_of(original.source)
-    rank, channels, kernel = len(sizes), len(original.weight), taps.shape[1]
-    sizes = [size + sum(padding) - kernel + 1 for size in sizes]
-    bias = [] if original.bias is None else [np.tile(original.bias, 2**rank)]
-    phases = edit.node(
-        "Conv",
-        [original.source, _phase_weights(original.weight, taps), *bias],
-        [batch, 2**rank * channels, *sizes],
-        kernel_shape=[kernel] * rank,
-        pads=[padding[0]] * rank + [padding[1]] * rank,
-    )
+    rank, channels = original.weight.ndim - 2, len(original.weight)
+    bias = None if original.bias is None else np.tile(original.bias, 2**rank)
+    phases = edit.convolution(original.source, _phase_weights(original.weight, taps), bias, padding=padding)
+    sizes = shape_of(phases)[2:]
     # The phases come before the channels, so that a channels-last layout moves whole voxels.
     split = edit.reshape(phases, [*[2] * rank, channels, *sizes])
     order = [0, rank + 1, *(axis for index in range(rank) for axis in (rank + 2 + index, 1 + index))]
