@@ -8,7 +8,7 @@ import torch
 
 from .backends import Backend, Engine
 from .backends.packing import Kernels, unpack
-from .backends.sizes import shape_at
+from .backends.sizes import profiles_of_part
 from .export import split_stages
 from .log import Log
 from .options import Profile
@@ -21,24 +21,13 @@ def stages(
     """The graphs to build, with their profiles: two, or the model alone if nothing is hoisted."""
     try:
         if hoisted and (split := split_stages(model, hoisted)):
-            return [(stage, _stage_profiles(stage, model, profiles)) for stage in split]
+            return [(stage, profiles_of_part(stage, model, profiles)) for stage in split]
         problem = "no work depends on them alone"
     except ValueError as error:
         problem = str(error)
     if hoisted:
         log.info(f"{', '.join(hoisted)} not hoisted: {problem}.")
     return [(model, profiles)]
-
-
-def _stage_profiles(stage: ir.Model, whole: ir.Model, profiles: tuple[Profile, ...]) -> tuple[Profile, ...]:
-    """The range of each of a stage's inputs. Raises ValueError if one cannot be worked out."""
-    return tuple(
-        {
-            str(value.name): tuple(shape_at(value, whole.graph, profile, corner) for corner in range(3))
-            for value in stage.graph.inputs
-        }
-        for profile in profiles
-    )
 
 
 class StagedEngine:
@@ -82,7 +71,7 @@ class StagedEngine:
         return second.layer_times(inputs | first(inputs, profile), profile)
 
     def new_kernels(self) -> bytes | None:
-        return self._kernels.renewed(self._stages)
+        return self._kernels.renewed([stage.new_kernels() for stage in self._stages])
 
 
 def load_engine(backend: Backend, plan: Plan, data: bytes, kernels: bytes | None, cuda_graph: bool, log: Log) -> Engine:

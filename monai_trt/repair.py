@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from .export import Precision, products
 from .export.adapters import adapt
+from .export.rewrites.own_kernels import is_marked
 from .signature import Call
 from .twin import in_float32, make_twin
 
@@ -29,7 +30,7 @@ def repairs(graph: ir.Graph, missed: str, error: float, module: nn.Module, call:
     elif _BEYOND_ROUNDING < error < math.inf:
         return
     if missed in ("fp16", "bf16"):
-        sums = [node for node in nodes if node.op_type != "Attention"]
+        sums = [node for node in nodes if node.op_type != "Attention" and not is_marked(node)]  # those sum in fp32
         for widened in dict.fromkeys(map(_names, [sums] if kept else [_best_value(sums), sums])):
             if widened - kept and math.isfinite(error):
                 yield Precision(missed, kept, widened - kept)

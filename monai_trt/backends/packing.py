@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-from .protocol import Engine
-
 _LENGTH_BYTES = 8
 
 
@@ -27,8 +25,7 @@ class Kernels:
         parts = unpack(saved or b"")
         self.parts = parts if len(parts) == count else [b""] * count
 
-    def renewed(self, engines: Iterable[Engine]) -> bytes | None:
-        new = [engine.new_kernels() for engine in engines]
+    def renewed(self, new: list[bytes | None]) -> bytes | None:
         if not any(new):
             return None
         self.parts = [part or old for part, old in zip(new, self.parts, strict=True)]

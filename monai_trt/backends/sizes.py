@@ -22,3 +22,14 @@ def shape_at(value: ir.Value, graph: ir.Graph, profile: Profile, corner: int) ->
         )
     except TypeError:
         raise ValueError(f"the shape {value.shape} of {value.name} does not follow from the inputs'") from None
+
+
+def profiles_of_part(part: ir.Model, whole: ir.Model, profiles: tuple[Profile, ...]) -> tuple[Profile, ...]:
+    """The range of each of a part's inputs. Raises ValueError if one cannot be worked out."""
+    return tuple(
+        {
+            str(value.name): tuple(shape_at(value, whole.graph, profile, corner) for corner in range(3))
+            for value in part.graph.inputs
+        }
+        for profile in profiles
+    )

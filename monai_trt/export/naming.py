@@ -4,6 +4,8 @@ import ast
 
 import onnx_ir as ir
 
+from .rewrites.own_kernels import MARK
+
 
 def name_graph(graph: ir.Graph, inputs: list[str], outputs: list[str]) -> None:
     # An output must be a value of its own, not an input, a weight or another output.
@@ -21,7 +23,8 @@ def name_graph(graph: ir.Graph, inputs: list[str], outputs: list[str]) -> None:
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
         module = next((scope for scope in reversed(scopes) if scope.startswith("twin.")), "").removeprefix("twin.")
         node.name = f"{module}/{node.op_type}_{index}"
-        node.metadata_props.clear()  # stack traces, with their paths
+        for key in node.metadata_props.keys() - {MARK}:  # stack traces, with their paths
+            del node.metadata_props[key]
         for position, value in enumerate(node.outputs):
             value.name = f"{node.name}:{position}"
     for value, name in zip([*graph.inputs, *graph.outputs], [*inputs, *outputs], strict=True):

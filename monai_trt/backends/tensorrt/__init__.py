@@ -11,7 +11,6 @@ from ...target import Target
 from ..protocol import Engine
 from . import chain
 from .build import build_plan
-from .cutting import cut_at_attention
 from .device import on_device
 from .engine import TrtEngine
 from .library import IS_RTX, trt
@@ -48,12 +47,12 @@ class TensorRT:
     ) -> bytes:
         torch.cuda.empty_cache()  # the builder cannot use what torch has reserved
         with on_device(self._device):
-            if self._is_tuned and (links := cut_at_attention(model)) and chain.is_available(log):
-                return chain.build(links, lambda link: build_plan(link, precision, (), build_args, log))
-            return build_plan(model, precision, profiles, build_args, log)
+            return chain.build(
+                model, profiles, lambda part, ranges: build_plan(part, precision, ranges, build_args, log), log
+            )
 
     def load(self, plan: bytes, kernels: bytes | None, cuda_graph: bool) -> Engine:
         with on_device(self._device):
-            if plan.startswith(chain.MAGIC):
-                return chain.Chain(plan, kernels, self._device)
-            return TrtEngine(plan, kernels, self._device, cuda_graph)
+            if torch.cuda.mem_get_info()[0] < 2 * len(plan) + 2**30:  # TensorRT allocates the weights itself
+                torch.cuda.empty_cache()
+            return TrtEngine(chain.load_step(plan, kernels, self._device), self._device, cuda_graph)

@@ -14,6 +14,7 @@ from ...errors import BuildError, unknown
 from ...options import Profile
 from .. import onnx_file
 from .full_precision import split_products
+from .layout import set_formats
 from .library import IS_RTX, LOG, trt
 from .limits import check_convolution_sizes
 from .progress import monitor
@@ -49,6 +50,7 @@ def build_plan(
             monitor(log) as progress,
         ):
             builder, network, parser = _parse(model, folder)
+            set_formats(network, model.graph)
             settings = {"progress_monitor": progress, **_usable(build_args, builder, log)}
             if IS_RTX and torch.cuda.is_available() and "compute_capabilities" not in settings:
                 settings.setdefault(

@@ -1,99 +1,97 @@
-"""A plan that is several engines with attention kernels between them."""
+"""A plan that is several of TensorRT's, with kernels of ours between them."""
 
 import json
-from collections.abc import Callable
-from dataclasses import asdict
-from functools import partial
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
-from ...errors import BuildError
+from ...options import Profile, Shape
 from ..packing import Kernels, pack, unpack
-from .cutting import BLOCK, Attention, Link
-from .device import on_device
-from .engine import TrtEngine
+from ..sizes import profiles_of_part
+from . import launch
+from .arena import Buffer, arrange
+from .context import Context
+from .cutting import cut_at_kernels
+from .kernels import with_kernels
+from .step import Step
 
 MAGIC = b"monai-trt chain\n"
 
-Tensors = dict[str, torch.Tensor]
 
-
-def is_available(log: Any) -> bool:
+def build(
+    model: ir.Model,
+    profiles: tuple[Profile, ...],
+    build_plan: Callable[[ir.Model, tuple[Profile, ...]], bytes],
+    log: Any,
+) -> bytes:
+    """A chain, or one plan of TensorRT's if the model has nothing for our kernels."""
+    if (fused := with_kernels(model, log)) is None:
+        return build_plan(model, profiles)
+    links = cut_at_kernels(fused)
     try:
-        _kernel(torch.device("cuda"))
-    except BuildError as error:
-        log.info(f"{error} Attention stays in TensorRT, which is slower.")
-        return False
-    return True
+        ranges = {link: profiles_of_part(link, model, profiles) for link in links if isinstance(link, ir.Model)}
+    except ValueError as error:
+        log.info(f"All layers stay in TensorRT, which is slower: {error}.")
+        return build_plan(model, profiles)
+    plans = [
+        build_plan(link, ranges[link]) if isinstance(link, ir.Model) else launch.serialised(link) for link in links
+    ]
+    return MAGIC + pack([json.dumps([value.name for value in model.graph.outputs]).encode(), *plans])
 
 
-def _kernel(device: torch.device) -> Callable[..., torch.Tensor]:
-    """Triton may be missing, or lack the C compiler that it needs."""
-    try:
-        from .attention import attend
-
-        trial = torch.zeros(1, 1, BLOCK, 32, dtype=torch.float16, device=device)
-        attend(trial, trial, trial.bfloat16(), 1.0)
-    except Exception as error:
-        raise BuildError(f"Triton cannot be used ({type(error).__name__}: {error}).") from error
-    return attend
-
-
-def build(links: list[Link], build_plan: Callable[[ir.Model], bytes]) -> bytes:
-    """A list of the steps comes first, with null for an engine, and then the engines' plans."""
-    steps = [asdict(link) if isinstance(link, Attention) else None for link in links]
-    plans = [build_plan(link) for link in links if isinstance(link, ir.Model)]
-    return MAGIC + pack([json.dumps(steps).encode(), *plans])
+def load_step(plan: bytes, kernels: bytes | None, device: torch.device) -> Step:
+    if plan.startswith(MAGIC):
+        return Chain(plan, kernels, device)
+    return launch.Launch(plan, device) if plan.startswith(launch.MAGIC) else Context(plan, kernels)
 
 
 class Chain:
-    """It uses no CUDA graph, which would gain nothing on work of this size."""
+    """What its steps hand each other lies in its scratch memory, with their own."""
 
     def __init__(self, plan: bytes, kernels: bytes | None, device: torch.device) -> None:
-        self._device, self._attend = device, _kernel(device)
-        steps, *plans = unpack(plan[len(MAGIC) :])
+        outputs, *plans = unpack(plan.removeprefix(MAGIC))
         self._kernels = Kernels(kernels, len(plans))
-        self._engines = [TrtEngine(*pair, device, False) for pair in zip(plans, self._kernels.parts, strict=True)]
-        engines = iter(self._engines)
-        self._steps = [Attention(**step) if step else next(engines) for step in json.loads(steps)]
-        self._last_reader = {name: step for step in self._steps for name in step.inputs}
+        self._steps = [load_step(*pair, device) for pair in zip(plans, self._kernels.parts, strict=True)]
+        self.dtypes = {name: dtype for step in self._steps for name, dtype in step.dtypes.items()}
+        computed = {name for step in self._steps for name in step.outputs}
+        self.inputs = [name for name in self.dtypes if name not in computed]
+        self.outputs: list[str] = json.loads(outputs)
+        self._offsets: dict[str | int, int] = {}  # of values by name, and of the steps' scratch by position
 
-    def __call__(self, inputs: Tensors, profile: int) -> Tensors:
-        return self._walk(inputs, self._run)
+    def configure(self, profile: int, shapes: list[Shape], stream: int) -> tuple[list[Shape], int]:
+        known = dict(zip(self.inputs, shapes, strict=True))
+        last_reader = {name: index for index, step in enumerate(self._steps) for name in step.inputs}
+        buffers: dict[str | int, Buffer] = {}
+        for index, step in enumerate(self._steps):
+            results, scratch_bytes = step.configure(profile, [known[name] for name in step.inputs], stream)
+            known.update(zip(step.outputs, results, strict=True))
+            buffers[index] = Buffer(scratch_bytes, index, index)
+            for name in (name for name in step.outputs if name not in self.outputs):
+                size = math.prod(known[name]) * self.dtypes[name].itemsize
+                buffers[name] = Buffer(size, index, last_reader.get(name, index))
+        offsets, size = arrange(list(buffers.values()))
+        self._offsets = dict(zip(buffers, offsets, strict=True))
+        return [known[name] for name in self.outputs], max(size, 1)  # even an empty tensor needs an address
 
-    def layer_times(self, inputs: Tensors, profile: int) -> list[tuple[str, float]]:
-        times: list[tuple[str, float]] = []
-        self._walk(inputs, partial(self._time, times))
-        return times
+    def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None:
+        for step, places, own in self._placed(addresses, scratch):
+            step.enqueue(places, own, stream)
+
+    def layer_times(self, addresses: list[int], scratch: int, stream: int) -> list[tuple[str, float]]:
+        placed = self._placed(addresses, scratch)
+        return [time for step, places, own in placed for time in step.layer_times(places, own, stream)]
+
+    def is_capturable(self, stream: int) -> bool:
+        return all(step.is_capturable(stream) for step in self._steps)
 
     def new_kernels(self) -> bytes | None:
-        return self._kernels.renewed(self._engines)
+        return self._kernels.renewed([step.new_kernels() for step in self._steps])
 
-    def _walk(self, inputs: Tensors, run: Callable[[TrtEngine | Attention, Tensors], Tensors]) -> Tensors:
-        """Each value is freed after its last reader, which leaves the outputs."""
-        values = dict(inputs)
-        with on_device(self._device):
-            for step in self._steps:
-                values |= run(step, values)
-                for name in step.inputs:
-                    if self._last_reader[name] is step:
-                        del values[name]
-        return {name: value for name, value in values.items() if name not in inputs}
-
-    def _run(self, step: TrtEngine | Attention, values: Tensors) -> Tensors:
-        if isinstance(step, Attention):
-            return {step.output: self._attend(*(values[name] for name in step.inputs), step.scale)}
-        return step(values, 0)
-
-    def _time(self, times: list[tuple[str, float]], step: TrtEngine | Attention, values: Tensors) -> Tensors:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        results = self._run(step, values)
-        end.record()
-        end.synchronize()
-        times += (
-            [(step.output, start.elapsed_time(end))] if isinstance(step, Attention) else step.layer_times(values, 0)
-        )
-        return results
+    def _placed(self, addresses: list[int], scratch: int) -> Iterator[tuple[Step, list[int], int]]:
+        places = {key: scratch + offset for key, offset in self._offsets.items()}
+        places.update(zip((*self.inputs, *self.outputs), addresses, strict=True))
+        for index, step in enumerate(self._steps):
+            yield step, [places[name] for name in (*step.inputs, *step.outputs)], places[index]

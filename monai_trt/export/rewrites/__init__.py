@@ -6,6 +6,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from . import (
+    aligned_keys,
     constants,
     deep_convolution,
     groups_of_six,
@@ -15,7 +16,9 @@ from . import (
     nearest_into_convolution,
     nearest_upsampling,
     odd_projection,
+    own_kernels,
     single_key,
+    single_slope,
     transposed_convolution,
     transposed_convolution_3,
 )
@@ -26,6 +29,8 @@ __all__ = ["GENERAL", "REWRITES", "apply_rewrites"]
 GENERAL: dict[str, Callable[[ir.Model], int]] = {
     "constants": constants.rewrite,
     "single_key": single_key.rewrite,
+    "single_slope": single_slope.rewrite,
+    "aligned_keys": aligned_keys.rewrite,
     "transposed_convolution": transposed_convolution.rewrite,
     "transposed_convolution_3": transposed_convolution_3.rewrite,
     "nearest_into_convolution": nearest_into_convolution.rewrite,
@@ -35,6 +40,7 @@ GENERAL: dict[str, Callable[[ir.Model], int]] = {
 }
 # The others suit the kernels that TensorRT-RTX has for Hopper. They add work, so elsewhere they may lose.
 REWRITES = GENERAL | {
+    "own_kernels": own_kernels.rewrite,
     "narrow_convolution": narrow_convolution.rewrite,
     "deep_convolution": deep_convolution.rewrite,
     "odd_projection": odd_projection.rewrite,

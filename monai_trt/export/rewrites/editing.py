@@ -12,7 +12,7 @@ from .matching import shape_of
 
 
 class Editor:
-    """Adds fp32 nodes in front of the one that they replace."""
+    """Adds nodes in front of the one that they replace. A result has the type of its node's first input."""
 
     def __init__(self, graph: ir.Graph, replaced: ir.Node) -> None:
         self._graph, self._replaced = graph, replaced
@@ -22,11 +22,21 @@ class Editor:
         self, op_type: str, inputs: Sequence[ir.Value | np.ndarray | None], shape: Sequence[Any], **attributes: Any
     ) -> ir.Value:
         values = [self.constant(item) if isinstance(item, np.ndarray) else item for item in inputs]
-        result = ir.Value(name=next(self._names), type=ir.TensorType(ir.DataType.FLOAT), shape=ir.Shape(shape))
-        node = ir.node(op_type, values, attributes, outputs=[result], name=result.name)
+        result = self.value(values[0].dtype if values[0] else None, shape)
+        self.insert(ir.node(op_type, values, attributes, outputs=[result], name=result.name))
+        return result
+
+    def value(self, dtype: ir.DataType | None, shape: Sequence[Any]) -> ir.Value:
+        return ir.val(next(self._names), dtype, ir.Shape(shape))
+
+    def insert(self, node: ir.Node) -> None:
         node.metadata_props.update(self._replaced.metadata_props)
         self._graph.insert_before(self._replaced, node)
-        return result
+
+    def replace_with(self, value: ir.Value) -> None:
+        value.name = self._replaced.outputs[0].name
+        ir.convenience.replace_all_uses_with(self._replaced.outputs[0], value, replace_graph_outputs=True)
+        self._graph.remove(self._replaced, safe=True)
 
     def constant(self, array: np.ndarray) -> ir.Value:
         tensor = ir.tensor(np.asarray(array, order="C"), name=next(self._names))
@@ -34,6 +44,17 @@ class Editor:
         value.const_value = tensor
         self._graph.register_initializer(value)
         return value
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        result = self.node("Cast", [value], shape_of(value), to=int(dtype))
+        result.dtype = dtype
+        return result
+
+    def pad(self, value: ir.Value, axis: int, count: int, filling: float = 0) -> ir.Value:
+        """At the end of the axis."""
+        shape, after = shape_of(value), [0] * len(shape_of(value))
+        shape[axis], after[axis] = shape[axis] + count, count
+        return self.node("Pad", [value, integers([0] * len(shape) + after), np.array(filling, np.float32)], shape)
 
     def reshape(self, value: ir.Value, sizes: Sequence[int]) -> ir.Value:
         """`sizes` follow the batch, which is kept as it is and so may be dynamic."""
@@ -98,9 +119,8 @@ def replace_nodes(model: ir.Model, replacement: Callable[[Editor, ir.Node], ir.V
     """Offers each node to `replacement`, which returns an equal of its output, or None to leave it."""
     changed = 0
     for node in list(model.graph):
-        if (value := replacement(Editor(model.graph, node), node)) is not None:
-            value.name = node.outputs[0].name
-            ir.convenience.replace_all_uses_with(node.outputs[0], value, replace_graph_outputs=True)
-            model.graph.remove(node, safe=True)
+        edit = Editor(model.graph, node)
+        if (value := replacement(edit, node)) is not None:
+            edit.replace_with(value)
             changed += 1
     return changed

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from .editing import Editor, replace_nodes
-from .matching import constant, is_image, shape_of
+from .matching import normalisation, shape_of
+from .own_kernels import is_marked
 
 
 def rewrite(model: ir.Model) -> int:
@@ -15,16 +16,11 @@ def rewrite(model: ir.Model) -> int:
 
 
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
-    if (node.domain, node.op_type) != ("", "GroupNormalization"):
+    if (found := normalisation(node)) is None or is_marked(node):
         return None
-    source, *given = node.inputs
-    affine = [tensor.numpy() for value in given if (tensor := constant(value)) is not None]
-    if source is None or not is_image(source):
-        return None
+    source, groups, affine = found.source, found.groups, [found.scale, found.bias]
     _, channels, *sizes, length = shape_of(source)
-    groups = node.attributes.get_int("num_groups", 0)
-    # Before opset 21, the scale and the bias were a group's, not a channel's.
-    if channels != 6 * groups or length % 2 or [array.shape for array in affine] != [(channels,)] * 2:
+    if channels != 6 * groups or length % 2:
         return None
 
     def swapped(value: ir.Value, inner: list[int], shape: list[int]) -> ir.Value:

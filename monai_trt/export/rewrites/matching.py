@@ -15,7 +15,8 @@ _REPEATING = {
     *product(_CENTRED, ["round_prefer_floor", "round_prefer_ceil"]),
 }
 
-_OWN_KERNELS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Normalization")
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_UNFUSED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Normalization")
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,36 @@ class ConvolutionNode:
     bias: np.ndarray | None
 
 
+@dataclass(frozen=True)
+class NormNode:
+    source: ir.Value
+    groups: int
+    scale: np.ndarray
+    bias: np.ndarray
+    epsilon: float
+
+
+def is_a(node: ir.Node | None, *op_types: str) -> bool:
+    return node is not None and not node.domain and node.op_type in op_types
+
+
 def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     return None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
 
 
-def shape_of(value: ir.Value) -> list[Any]:
-    return list(value.shape or ())
+def shape_of(value: ir.Value | None) -> list[Any]:
+    return list((value and value.shape) or ())
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    return value.consumers()[0] if len(value.uses()) == 1 and not value.is_graph_output() else None
 
 
 def convolution(
     node: ir.Node, op_type: str, *, kernel: int, stride: int, padding: int, output_padding: int = 0
 ) -> ConvolutionNode | None:
     """The node, if it is a dense convolution with constant weights and these settings on every axis."""
-    if (node.domain, node.op_type) != ("", op_type):
+    if not is_a(node, op_type):
         return None
     source, weight, bias = (*node.inputs, None)[:3]
     weights, biases = constant(weight), constant(bias)
@@ -62,9 +80,24 @@ def convolution(
     return ConvolutionNode(source, array, None if biases is None else biases.numpy())
 
 
+def normalisation(node: ir.Node | None) -> NormNode | None:
+    """The node, if it is an instance or group norm of an image, with constant weights."""
+    if node is None or not is_a(node, "InstanceNormalization", "GroupNormalization"):
+        return None
+    source, *given = node.inputs
+    if source is None or not is_image(source):
+        return None
+    channels = shape_of(source)[1]
+    affine = [tensor.numpy() for value in given if (tensor := constant(value)) is not None]
+    if [array.shape for array in affine] != [(channels,)] * 2:  # before opset 21, they were a group's
+        return None
+    groups, epsilon = node.attributes.get_int("num_groups", channels), node.attributes.get_float("epsilon", 1e-5)
+    return NormNode(source, groups, affine[0], affine[1], epsilon)
+
+
 def doubled(node: ir.Node | None, mode: str) -> ir.Value | None:
     """The node's input, if it is a Resize in this mode that doubles every spatial size and nothing else."""
-    if node is None or (node.domain, node.op_type) != ("", "Resize"):
+    if node is None or not is_a(node, "Resize"):
         return None
     source, _, scales = (*node.inputs, None, None)[:3]
     if source is None or not is_image(source):
@@ -106,11 +139,11 @@ def voxels(image: ir.Value) -> int:
 
 def is_fused_into_output(value: ir.Value) -> bool:
     """Whether the graph returns the value, after elementwise work alone, and no product or norm reads it as it is."""
-    if any(node.op_type.endswith(_OWN_KERNELS) for node in value.consumers()):
+    if any(node.op_type.endswith(_UNFUSED) for node in value.consumers()):
         return False
     seen, waiting = {value}, [value]
     while waiting:
-        readers = [node for node in waiting.pop().consumers() if not node.op_type.endswith(_OWN_KERNELS)]
+        readers = [node for node in waiting.pop().consumers() if not node.op_type.endswith(_UNFUSED)]
         waiting += (new := {output for node in readers for output in node.outputs} - seen)
         seen |= new
     return any(item.is_graph_output() for item in seen)
@@ -119,4 +152,4 @@ def is_fused_into_output(value: ir.Value) -> bool:
 def is_image(value: ir.Value) -> bool:
     """Only the batch may be dynamic. Splitting three spatial axes in two takes all of TensorRT's 8 dimensions."""
     shape = shape_of(value)
-    return value.dtype == ir.DataType.FLOAT and 3 <= len(shape) <= 5 and all(isinstance(n, int) for n in shape[1:])
+    return value.dtype in _FLOATS and 3 <= len(shape) <= 5 and all(isinstance(n, int) for n in shape[1:])

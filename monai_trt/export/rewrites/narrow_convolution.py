@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from .editing import Editor, replace_nodes
 from .matching import convolution, is_fused_into_output, shape_of, voxels
+from .own_kernels import is_marked
 
 LEAST_VOXELS = 2**16  # below this, the shuffles cost more than the convolution gains
 _INPUTS, _OUTPUTS = 32, 64
@@ -23,7 +24,7 @@ def rewrite(model: ir.Model) -> int:
 
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
     found = convolution(node, "Conv", kernel=3, stride=1, padding=1)
-    if found is None or voxels(found.source) < LEAST_VOXELS:
+    if found is None or is_marked(node) or voxels(found.source) < LEAST_VOXELS:
         return None
     outputs, inputs = found.weight.shape[:2]
     if outputs > _FEW_OUTPUTS and is_fused_into_output(node.outputs[0]):  # with the shuffle, that kernel is slow

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from .editing import Editor, integers, replace_nodes
-from .matching import shape_of
+from .matching import is_a, shape_of
 
 
 def rewrite(model: ir.Model) -> int:
@@ -12,7 +12,7 @@ def rewrite(model: ir.Model) -> int:
 
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
     given = [value for value in node.inputs if value is not None]
-    if (node.domain, node.op_type) != ("", "Attention") or len(given) != 3:  # a mask could hide the key
+    if not is_a(node, "Attention") or len(given) != 3:  # a mask could hide the key
         return None
     query, _, value = map(shape_of, given)
     if (

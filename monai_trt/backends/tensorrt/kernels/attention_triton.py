@@ -7,37 +7,26 @@ weights in bf16, which has the range of fp32. Rows for which even that overflows
 
 import math
 
-import torch
 import triton
 import triton.language as tl
-
-from .cutting import BLOCK
 
 _LARGEST_SUM = tl.constexpr(2.0**100)  # leaves room to multiply by the values
 
 
-def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
-    """Takes contiguous (batch, heads, tokens, size) tensors: `value` in bf16, the others in fp16."""
-    batch, heads, queries, size = query.shape
-    result = torch.empty_like(query)
-    grid = (batch * heads * queries // BLOCK,)
-    _attend[grid](query, key, value, result, scale * math.log2(math.e), queries, key.shape[2], size, BLOCK)
-    return result
-
-
 @triton.jit
-def _attend(
+def attend(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
     result: tl.tensor,
-    scale: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
+    scale: tl.constexpr,
+    queries: tl.constexpr,
+    keys: tl.constexpr,
     size: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    first_row = tl.program_id(0).to(tl.int64) * block
+    """Takes (batch, heads, tokens, size) tensors: `value` in bf16, the others in fp16. `scale` is for base 2."""
+    first_row = (tl.program_id(2).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * block
     tile = tl.arange(0, block)[:, None] * size + tl.arange(0, size)[None, :]
     head = first_row // queries * keys * size
     rows, key, value = tl.load(query + first_row * size + tile), key + head, value + head

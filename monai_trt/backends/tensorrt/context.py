@@ -1,0 +1,124 @@
+"""A TensorRT plan, loaded, with its execution context."""
+
+from typing import Any
+
+import torch
+
+from ...errors import RunError, ShapeError
+from ...options import Shape
+from .library import IS_RTX, LOG, trt
+
+_DTYPES = {
+    trt.float32: torch.float32,
+    trt.float16: torch.float16,
+    trt.bfloat16: torch.bfloat16,
+    trt.int64: torch.int64,
+    trt.int32: torch.int32,
+    trt.int8: torch.int8,
+    trt.uint8: torch.uint8,
+    trt.bool: torch.bool,
+}
+
+
+def _checked(result: Any, action: str) -> Any:
+    """TensorRT reports failure by returning False or None."""
+    if result is None or result is False:
+        raise RunError(f"TensorRT could not {action}.{LOG.take()}")
+    return result
+
+
+class _Profiler(trt.IProfiler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.times: list[tuple[str, float]] = []
+
+    def report_layer_time(self, name: str, ms: float) -> None:
+        self.times.append((name, ms))
+
+
+class Context:
+    def __init__(self, plan: bytes, kernels: bytes | None) -> None:
+        LOG.take()
+        trt.init_libnvinfer_plugins(LOG, "")
+        self._runtime = trt.Runtime(LOG)
+        self._engine = engine = _checked(self._runtime.deserialize_cuda_engine(plan), "load the plan")
+        self._kernels: Any = None
+        self._context = _checked(self._create_context(kernels), "create an execution context")
+
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self.dtypes = {name: _DTYPES[engine.get_tensor_dtype(name)] for name in names}
+        self.inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+        self.outputs = [name for name in names if name not in self.inputs]
+        if on_host := [name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST]:
+            raise RunError(f"The values of {on_host} set a shape inside the engine. Pass them as Python ints.")
+
+        self._scratch_bytes = 0
+        self._settings_seen: set[Any] = set()
+        self._settings_saved = 1 if kernels else 0
+
+    def _create_context(self, kernels: bytes | None) -> Any:
+        strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if not IS_RTX:
+            return self._engine.create_execution_context(strategy)
+        self._config = config = _checked(self._engine.create_runtime_config(), "create a runtime config")
+        config.set_execution_context_allocation_strategy(strategy)
+        # The default runs slow kernels for a new shape while it compiles, and a CUDA graph would keep those.
+        config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        self._kernels = _checked(config.create_runtime_cache(), "create a kernel cache")
+        self._kernels_fit = bool(kernels and self._kernels.deserialize(kernels))  # not after a change of driver
+        _checked(config.set_runtime_cache(self._kernels), "use the kernel cache")
+        return self._engine.create_execution_context(config)
+
+    def new_kernels(self) -> bytes | None:
+        if self._kernels is None or (self._kernels_fit and len(self._settings_seen) <= self._settings_saved):
+            return None
+        self._kernels_fit, self._settings_saved = True, len(self._settings_seen)
+        serialized = self._kernels.serialize()
+        return None if serialized is None else bytes(serialized)
+
+    def configure(self, profile: int, shapes: list[Shape], stream: int) -> tuple[list[Shape], int]:
+        context = self._context
+        if profile != context.active_optimization_profile:
+            try:
+                changed = context.set_optimization_profile_async(profile, stream)
+            except RuntimeError:  # this one raises instead
+                changed = False
+            _checked(changed, "change profile")
+        for name, shape in zip(self.inputs, shapes, strict=True):
+            if not context.set_input_shape(name, tuple(shape)):
+                raise ShapeError(f"TensorRT rejects shape {tuple(shape)} for input {name!r}.{LOG.take()}")
+        results = [_dimensions(context.get_tensor_shape(name), name) for name in self.outputs]
+        LOG.take()
+        self._scratch_bytes = context.update_device_memory_size_for_shapes()
+        if not self._scratch_bytes and (errors := LOG.take()):  # 0 is both a size and the sign of failure
+            raise RunError(f"TensorRT could not size its scratch memory.{errors}")
+        self._settings_seen.add((profile, *shapes))
+        return results, self._scratch_bytes
+
+    def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None:
+        for name, address in zip((*self.inputs, *self.outputs), addresses, strict=True):
+            _checked(self._context.set_tensor_address(name, address), "bind a tensor")
+        self._context.set_device_memory(scratch if self._scratch_bytes else 0, self._scratch_bytes)
+        _checked(self._context.execute_async_v3(stream), "run the engine")
+
+    def layer_times(self, addresses: list[int], scratch: int, stream: int) -> list[tuple[str, float]]:
+        self._context.profiler = self._profiler = _Profiler()
+        self.enqueue(addresses, scratch, stream)
+        return self._profiler.times
+
+    def is_capturable(self, stream: int) -> bool:
+        return not IS_RTX or self._context.is_stream_capturable(stream)
+
+    def __del__(self) -> None:
+        """TensorRT's objects must not go before those made from them."""
+        for name in ("_context", "_config", "_kernels", "_engine", "_runtime"):
+            vars(self).pop(name, None)
+
+
+def _dimensions(dimensions: Any, name: str) -> Shape:
+    try:
+        if min(shape := tuple(dimensions), default=0) >= 0:
+            return shape
+    except ValueError:  # TensorRT gives a rank of -1 where the inputs contradict each other
+        pass
+    raise RunError(f"TensorRT cannot tell the shape of {name!r} from the inputs' shapes.{LOG.take()}")

@@ -1,0 +1,24 @@
+// Precedes each kernel's source. HALF is "f16" or "bf16", and a Pair holds two of them.
+
+typedef unsigned int Pair;
+
+__device__ inline Pair pack(float low, float high) {
+  Pair pair;
+  asm("cvt.rn." HALF "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+__device__ inline float2 unpack(Pair pair) {
+  float2 values;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32." HALF " %0, low; cvt.f32." HALF " %1, high;}"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
+  return values;
+}
+
+// The moments of two channels: the sum and the sum of squares of the first, and those of the second.
+__device__ inline void add_to_moments(float4& moments, Pair pair) {
+  const float2 values = unpack(pair);
+  moments.x += values.x, moments.y += values.x * values.x;
+  moments.z += values.y, moments.w += values.y * values.y;
+}

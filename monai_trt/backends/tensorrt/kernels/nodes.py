@@ -1,0 +1,39 @@
+"""A compiled kernel as a node of the graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from ....export.rewrites.editing import Editor
+
+HALVES = {ir.DataType.FLOAT16: '"f16"', ir.DataType.BFLOAT16: '"bf16"'}  # as PTX names them
+_DOMAIN = "monai_trt"
+
+
+class NoCompiler(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Its arguments are the addresses of its node's inputs, of its outputs and of its weights."""
+
+    function: str
+    blocks: tuple[int, int]  # the grid's third axis is the batch, the only size that may be dynamic
+    threads: int
+    shared_bytes: int
+    cubin: bytes
+    weights: bytes = b""
+    channels_last: bool = True  # for its operands in fp16 or bf16
+    given: tuple[bool, ...] = ()  # which of its inputs the node has. The others are null
+
+
+def add_kernel(edit: Editor, kernel: Kernel, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]) -> None:
+    node = ir.node(kernel.function, [*filter(None, inputs)], domain=_DOMAIN, outputs=outputs, name=outputs[0].name)
+    node.meta[_DOMAIN] = replace(kernel, given=tuple(value is not None for value in inputs))
+    edit.insert(node)
+
+
+def kernel_of(node: ir.Node | None) -> Kernel | None:
+    return None if node is None else node.meta.get(_DOMAIN)

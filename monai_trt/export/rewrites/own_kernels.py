@@ -1,0 +1,67 @@
+"""Marks the nodes for which a kernel of ours is faster. Later rewrites leave them, and the backend replaces them."""
+
+import math
+
+import onnx_ir as ir
+
+from .matching import convolution, is_a, normalisation, shape_of, voxels
+
+MARK = "monai_trt.kernel"
+ATTENTION_BLOCK = 64  # tokens that the kernel takes at a time
+
+# Below these sizes, a cut between engines costs about as much as a kernel gains.
+LEAST_SCORES = 2**30
+LEAST_VOXELS = 10**5
+LEAST_ELEMENTS = {"InstanceNormalization": 2**23, "GroupNormalization": 2**25}
+LEAST_SIDE = 16  # a convolution works on squares of 8 by 8
+
+
+def rewrite(model: ir.Model) -> int:
+    if next(model.graph.subgraphs(), None) is not None:  # their bodies read values that are not among their inputs
+        return 0
+    nodes = [node for node in model.graph if _is_large_attention(node) or _is_slim(node) or _is_large_norm(node)]
+    for node in nodes:
+        node.metadata_props[MARK] = "1"
+    return len(nodes)
+
+
+def is_marked(node: ir.Node | None) -> bool:
+    return node is not None and MARK in node.metadata_props
+
+
+def _is_large_attention(node: ir.Node) -> bool:
+    given = [shape_of(value) for value in node.inputs if value is not None]
+    if not is_a(node, "Attention") or len(given) != 3:
+        return False
+    query, key, value = given
+    return (
+        all(len(shape) == 4 and all(isinstance(size, int) for size in shape[1:]) for shape in given)
+        and not any(attribute.value for name, attribute in node.attributes.items() if name != "scale")
+        and node.attributes.get_float("scale", 1.0) > 0
+        and not any(extra.uses() or extra.is_graph_output() for extra in node.outputs[1:])
+        and key == value == [*query[:2], key[2], query[3]]
+        and query[3] in (32, 64)
+        and query[2] % ATTENTION_BLOCK == key[2] % ATTENTION_BLOCK == 0
+        and math.prod(size for size in query[:3] if isinstance(size, int)) * key[2] >= LEAST_SCORES
+    )
+
+
+def _is_slim(node: ir.Node) -> bool:
+    """A 3D convolution of many voxels and few channels. With more channels, TensorRT's own are as fast."""
+    found = convolution(node, "Conv", kernel=3, stride=1, padding=1)
+    if found is None or found.weight.ndim != 5:
+        return False
+    outputs, inputs = found.weight.shape[:2]
+    return (
+        inputs % 16 == 0
+        and outputs % (8 if outputs < 48 else 16) == 0
+        and max(inputs, outputs) <= 128
+        and inputs * outputs <= 96 * 96
+        and min(shape_of(found.source)[2:]) >= LEAST_SIDE
+        and voxels(found.source) >= LEAST_VOXELS
+    )
+
+
+def _is_large_norm(node: ir.Node) -> bool:
+    found = normalisation(node)
+    return found is not None and voxels(found.source) * len(found.scale) >= LEAST_ELEMENTS[node.op_type]
