@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from monai.networks.blocks import UnetResBlock
+from monai.networks.nets.autoencoderkl import AEKLResBlock
 from torch import nn
 
 from monai_trt.export.rewrites import own_kernels
@@ -83,21 +85,29 @@ class Shapes(nn.Module):
         return early, late.reshape(early.shape[0] * 2, -1) / early.shape[0]
 
 
+def unetr_blocks():
+    """The first adds two norms, and the second a norm and its input."""
+    return nn.Sequential(*(UnetResBlock(3, inputs, 16, 3, 1, "instance") for inputs in (1, 16)))
+
+
 def normed(layer, channels):
     norm = trained(nn.GroupNorm(channels, channels))
     return nn.Sequential(layer(8, channels, 1), norm, nn.PReLU(), layer(channels, 8, 1))
 
 
+NORM = {"moments": 1, "affine": 1, "normalise": 1}
 VOLUME = (2, 16, 5, 9, 7)
 CASES = {
     "activations": (Activations, VOLUME, {"convolution": 6, "affine": 5}),
     "sums": (Sums, VOLUME, {"convolution": 5, "affine": 1}),
-    "unfused": (Unfused, VOLUME, {"convolution": 5, "affine": 4, "moments": 1}),
+    "unfused": (Unfused, VOLUME, {"convolution": 5, "affine": 4, "moments": 1, "normalise": 4}),
     "shapes": (Shapes, VOLUME, {"convolution": 1}),
+    "UNETR": (unetr_blocks, (2, 1, 5, 9, 7), {"convolution": 4, "moments": 1, "affine": 5, "normalise": 2}),
+    "shortcut": (lambda: AEKLResBlock(3, 32, 4, 1e-6, 16), (2, 32, 5, 9, 7), {"convolution": 2, "affine": 1}),
     "alone": (lambda: conv().half(), VOLUME, {"convolution": 1}),  # it reads the input and writes the output
-    "2D": (lambda: normed(nn.Conv2d, 40), (2, 8, 13, 11), {"moments": 1, "affine": 1}),
-    "3 channels": (lambda: normed(nn.Conv2d, 3), (2, 8, 6, 12), {"moments": 1, "affine": 1}),
-    "1D": (lambda: normed(nn.Conv1d, 8), (2, 8, 99), {"moments": 1, "affine": 1}),
+    "2D": (lambda: normed(nn.Conv2d, 40), (2, 8, 13, 11), NORM),
+    "3 channels": (lambda: normed(nn.Conv2d, 3), (2, 8, 6, 12), NORM),
+    "1D": (lambda: normed(nn.Conv1d, 8), (2, 8, 99), NORM),
     "attention": (Attentive, (2, 8, 4, 4, 8), {"attend": 3}),
 }
 

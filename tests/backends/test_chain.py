@@ -56,6 +56,12 @@ def moments_of(image, result):
     return moments
 
 
+def scaled(image, scale, shift):
+    values = image.movedim(1, -1)
+    voxels = values.reshape(len(image), -1, scale.shape[1])
+    return (voxels * scale[:, None] + shift[:, None]).reshape(values.shape).movedim(-1, 1)
+
+
 def imitate(node, *inputs):
     """What a kernel is meant to compute from its settings and weights."""
     kernel = kernel_of(node)
@@ -69,12 +75,14 @@ def imitate(node, *inputs):
         sums = inputs[0].sum(1).unflatten(1, (-1, macros["MEMBERS"])).sum(2).repeat_interleave(macros["MEMBERS"], 1)
         mean, square = (sums / macros["COUNT"]).unbind(-1)
         scale = gamma * (square - mean**2 + macros["EPSILON"]).rsqrt()
-        return [item.view(-1, *node.outputs[0].shape[1:]) for item in (scale, beta - mean * scale)]
+        return [scale, beta - mean * scale]
     remaining = iter(inputs)
-    source, scale, shift, addend = (next(remaining) if present else None for present in kernel.given)
-    if macros["NORMALISES"]:
-        source = source * scale + shift
-        source = nn.functional.silu(source) if macros["SILU"] else nn.functional.leaky_relu(source, macros["SLOPE"])
+    source, scale, shift, addend, *others = (next(remaining) if present else None for present in kernel.given)
+    activate = nn.SiLU() if macros["SILU"] else nn.LeakyReLU(macros["SLOPE"])
+    if node.op_type == "normalise":
+        addend = scaled(addend, *others) if macros["SCALES_ADDEND"] else addend if macros["ADDS"] else 0
+        return [activate(scaled(source, scale, shift) + addend)]
+    source = activate(scaled(source, scale, shift)) if macros["NORMALISES"] else source
     outputs, tile = macros["OUTPUTS"], macros["TILE"]
     weight = torch.tensor(np.frombuffer(kernel.weights[: -4 * outputs], np.float16)).float()
     weight = weight.view(outputs // tile, 3, 3, -1, 3, tile, 8).permute(0, 5, 3, 6, 4, 1, 2)

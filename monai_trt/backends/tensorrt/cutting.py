@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from ...export.rewrites.matching import is_a
+from ...export.rewrites.matching import is_a, only_reader, shape_of
 from .kernels import kernel_of
 from .layout import can_be_channels_last, channels_last
 
@@ -51,16 +51,27 @@ def _earliest(graph: ir.Graph) -> dict[ir.Node, int]:
     for node in graph:
         waits = [earliest[other] + bool(kernel_of(node) and not kernel_of(other)) for other in node.predecessors()]
         earliest[node] = max(waits, default=0)
+        if kernel_of(node) and len(node.inputs) > 1 and (shortcut := _shortcut(node)):
+            earliest[shortcut] = max(earliest[shortcut], earliest[node.predecessors()[0]])
+            earliest[node] = max(earliest[node], earliest[shortcut] + 1)
     return earliest
 
 
+def _shortcut(kernel: ir.Node) -> ir.Node | None:
+    """A layer whose image only this kernel reads, and adds. It waits for the kernel's source, which saves memory."""
+    addend = kernel.inputs[-1]
+    is_private = addend is not None and only_reader(addend) and shape_of(addend) == shape_of(kernel.outputs[0])
+    return addend.producer() if addend and is_private and is_a(addend.producer(), "Conv") else None
+
+
 def _repeated(graph: ir.Graph) -> set[ir.Node]:
-    """Nodes that run in each graph that needs them: they may compute a shape, which TensorRT must see."""
+    """Nodes that run in each graph that needs them: casts of inputs, and what may be a shape, which it must see."""
     data = set(graph.inputs)
     for node in graph:
         if not data.isdisjoint(node.inputs) and not is_a(node, "Shape", "Size"):
             data.update(node.outputs)
-    return {node for node in graph if not all(value in data and _is_float(value) for value in node.outputs)}
+    casts = {node for value in graph.inputs for node in value.consumers() if is_a(node, "Cast")}
+    return casts | {node for node in graph if not all(value in data and _is_float(value) for value in node.outputs)}
 
 
 def _is_float(value: ir.Value) -> bool:

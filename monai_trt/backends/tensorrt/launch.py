@@ -2,7 +2,7 @@
 
 import ctypes
 import json
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import onnx_ir as ir
@@ -16,7 +16,7 @@ from .kernels import kernel_of
 
 MAGIC = b"monai-trt kernel\n"
 _DTYPES = {"FLOAT": torch.float32, "FLOAT16": torch.float16, "BFLOAT16": torch.bfloat16}
-_SPARE_ARGUMENTS = [0, 0]  # Triton adds some for memory that ours do not use
+_SPARE_ARGUMENTS = 2  # Triton adds some for memory that ours do not use
 
 
 def serialised(node: ir.Node) -> bytes:
@@ -35,22 +35,28 @@ class Launch:
         self._kernel = kernel = json.loads(description)
         self.inputs, self.outputs = kernel["inputs"], list(kernel["outputs"])
         self.dtypes = {name: _DTYPES[dtype] for name, dtype in kernel["dtypes"].items()}
-        self._function = _function(cubin, kernel["function"], kernel["shared_bytes"], device)
+        function = _function(cubin, kernel["function"], kernel["shared_bytes"], device)
+        self._launch = partial(_driver().cuLaunchKernel, function, *kernel["blocks"])
+        self._block = kernel["threads"], 1, 1, kernel["shared_bytes"]
         self._weights = torch.frombuffer(bytearray(weights or b"\0"), dtype=torch.uint8).to(device)
         self._batch = 0
+
+        # The driver takes a pointer to each argument, and has copied them when a launch returns.
+        given = [*kernel["given"], *[True] * len(self.outputs)]
+        self._slots = [slot for slot, is_given in enumerate(given) if is_given]
+        count = len(given) + 1 + _SPARE_ARGUMENTS
+        self._arguments = (ctypes.c_uint64 * count)(*[0] * len(given), self._weights.data_ptr())
+        self._pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self._arguments) + 8 * i for i in range(count)))
 
     def configure(self, profile: int, shapes: list[Shape], stream: int) -> tuple[list[Shape], int]:
         self._batch = shapes[0][0]
         return [(self._batch, *sizes) for sizes in self._kernel["outputs"].values()], 0
 
     def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None:
-        kernel, remaining = self._kernel, iter(addresses)
-        inputs = [next(remaining) if given else 0 for given in kernel["given"]]
-        values = (*inputs, *remaining, self._weights.data_ptr(), *_SPARE_ARGUMENTS)
-        sizes = *kernel["blocks"], self._batch, kernel["threads"], 1, 1, kernel["shared_bytes"]
-        arguments = values, (ctypes.c_void_p,) * len(values)
+        for slot, address in zip(self._slots, addresses, strict=True):
+            self._arguments[slot] = address
         if self._batch:
-            _checked(_driver().cuLaunchKernel(self._function, *sizes, stream, arguments, 0))
+            _checked(self._launch(self._batch, *self._block, stream, ctypes.addressof(self._pointers), 0))
 
     def layer_times(self, addresses: list[int], scratch: int, stream: int) -> list[tuple[str, float]]:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -9,6 +9,7 @@ from . import (
     aligned_keys,
     constants,
     deep_convolution,
+    few_inputs,
     groups_of_six,
     linear_into_convolution,
     linear_upsampling,
@@ -40,6 +41,7 @@ GENERAL: dict[str, Callable[[ir.Model], int]] = {
 }
 # The others suit the kernels that TensorRT-RTX has for Hopper. They add work, so elsewhere they may lose.
 REWRITES = GENERAL | {
+    "few_inputs": few_inputs.rewrite,
     "own_kernels": own_kernels.rewrite,
     "narrow_convolution": narrow_convolution.rewrite,
     "deep_convolution": deep_convolution.rewrite,

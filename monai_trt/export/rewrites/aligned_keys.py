@@ -29,7 +29,7 @@ def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
     def longer(node: ir.Node, inputs: list[ir.Value | None]) -> ir.Value:
         return edit.node(node.op_type, inputs, [*shape_of(node.outputs[0])[:-1], keys + extra], **node.attributes)
 
-    scores, previous, filling = longer(product, [query, edit.pad(key, -1, extra)]), product, -np.inf
+    scores, previous, filling = longer(product, [query, _padded_keys(edit, key, extra)]), product, -np.inf
     for change in changes:
         (other,) = (item for item in change.inputs if item and item is not previous.outputs[0])
         if change.op_type == "Add":
@@ -39,6 +39,14 @@ def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
             other = edit.concat([edit.slice(other, {0: (0, rank - 1)}), edit.constant(integers([keys + extra]))], 0)
         scores, previous = longer(change, [scores, other]), change
     return edit.node("MatMul", [longer(softmax, [scores]), edit.pad(value, -2, extra)], shape_of(node.outputs[0]))
+
+
+def _padded_keys(edit: Editor, key: ir.Value, extra: int) -> ir.Value:
+    """Before their transpose, where TensorRT pads them together with the values."""
+    node = key.producer()
+    if node and is_a(node, "Transpose") and (order := node.attributes.get_ints("perm")) and (source := node.inputs[0]):
+        return edit.transpose(edit.pad(source, order[-1], extra), order)
+    return edit.pad(key, -1, extra)
 
 
 def _scoring(weights: ir.Value | None) -> list[ir.Node]:

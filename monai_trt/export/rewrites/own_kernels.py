@@ -13,6 +13,7 @@ ATTENTION_BLOCK = 64  # tokens that the kernel takes at a time
 LEAST_SCORES = 2**30
 LEAST_VOXELS = 10**5
 LEAST_ELEMENTS = {"InstanceNormalization": 2**23, "GroupNormalization": 2**25}
+MOST_PAIRS = 96 * 96
 LEAST_SIDE = 16  # a convolution works on squares of 8 by 8
 
 
@@ -47,18 +48,21 @@ def _is_large_attention(node: ir.Node) -> bool:
 
 
 def _is_slim(node: ir.Node) -> bool:
-    """A 3D convolution of many voxels and few channels. With more channels, TensorRT's own are as fast."""
     found = convolution(node, "Conv", kernel=3, stride=1, padding=1)
-    if found is None or found.weight.ndim != 5:
-        return False
-    outputs, inputs = found.weight.shape[:2]
+    return found is not None and suits_convolution(found.source, found.weight.shape[1], len(found.weight))
+
+
+def suits_convolution(image: ir.Value, inputs: int, outputs: int) -> bool:
+    """A volume of many voxels and few channels. With more channels, TensorRT's own kernels are as fast."""
+    sizes = shape_of(image)[2:]
     return (
         inputs % 16 == 0
         and outputs % (8 if outputs < 48 else 16) == 0
         and max(inputs, outputs) <= 128
-        and inputs * outputs <= 96 * 96
-        and min(shape_of(found.source)[2:]) >= LEAST_SIDE
-        and voxels(found.source) >= LEAST_VOXELS
+        and inputs * outputs <= MOST_PAIRS
+        and len(sizes) == 3
+        and min(sizes) >= LEAST_SIDE
+        and voxels(image) >= LEAST_VOXELS
     )
 
 

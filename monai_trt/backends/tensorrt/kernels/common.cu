@@ -22,3 +22,11 @@ __device__ inline void add_to_moments(float4& moments, Pair pair) {
   moments.x += values.x, moments.y += values.x * values.x;
   moments.z += values.y, moments.w += values.y * values.y;
 }
+
+// A leaky ReLU, or a SiLU.
+__device__ inline float activate(float x, float slope, bool silu) {
+  if (!silu) return x < 0 ? slope * x : x;
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x / 2));
+  return x / 2 * tanh + x / 2;
+}

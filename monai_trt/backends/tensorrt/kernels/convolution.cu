@@ -13,13 +13,6 @@ constexpr int SHARE = TILE / 2;              // the outputs of one plane that a 
 constexpr int ACROSS = (WIDTH + 7) / 8, WORKERS = BLOCKS * GROUPS;
 constexpr long long AREA = HEIGHT * WIDTH, PLANES = (long long)(HEIGHT + 7) / 8 * ACROSS * DEPTH;
 
-__device__ inline float activate(float x) {
-  if (!SILU) return x < 0 ? float(SLOPE) * x : x;
-  float tanh;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x / 2));
-  return x / 2 * tanh + x / 2;
-}
-
 // What wgmma reads: where a matrix starts, and its steps to the next 8 channels and the next 8 rows, all in 16 bytes.
 __device__ inline unsigned long long matrix(unsigned start, unsigned to_channels, unsigned to_rows) {
   return (start + (to_channels << 16)) | (unsigned long long)to_rows << 32;
@@ -57,7 +50,8 @@ struct Loader {
       Pair* pairs = (Pair*)&values[i];
       for (int j = 0; j < 8; j += 2) {
         const float2 pair = unpack(pairs[j / 2]);
-        pairs[j / 2] = pack(activate(pair.x * scale[j] + shift[j]), activate(pair.y * scale[j + 1] + shift[j + 1]));
+        pairs[j / 2] = pack(activate(pair.x * scale[j] + shift[j], SLOPE, SILU),
+                            activate(pair.y * scale[j + 1] + shift[j + 1], SLOPE, SILU));
       }
     }
   }
@@ -121,30 +115,29 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
     float sums[3 * SHARE] = {};  // of the planes z + 1, z and z - 1
     loader.aim(top, left);
     loader.load(source + max(start - 1, 0) * AREA * CHUNKS);
-    loader.normalise();
     for (int z = max(start - 1, 0); z <= stop; z++) {
       const bool more = z < stop && z + 1 < DEPTH;
       const long long origin = (((long long)sample * DEPTH + z - 1) * AREA + y * WIDTH + x) * (OUTPUTS / 2) + pair;
       auto is_due = [&](int i) { return z > start && x < WIDTH && y + i % 2 < HEIGHT; };
       auto place = [&](int i) { return origin + i % 2 * WIDTH * (OUTPUTS / 2) + i / 2 * 4; };
 
-      if (z < DEPTH) loader.store(plane, group);
+      if (z < DEPTH) loader.normalise(), loader.store(plane, group);
       if (more) loader.load(source + (z + 1) * AREA * CHUNKS);
       Pair added[SHARE / 2];
       for (int i = 0; ADDS && i < SHARE / 2; i++)
         if (is_due(i)) added[i] = addend[BROADCASTS ? sample * (OUTPUTS / 2) + pair + i / 2 * 4 : place(i)];
 
       if (z < DEPTH) {
-        pin(sums);
+        const unsigned fresh = z >> 30;  // 0, which keeps the compiler from saving every address in a register
+        pin(sums);  // other work from here to the wait would make the compiler run the products one by one
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
         for (int tap = 0; tap < 9; tap++)
 #pragma unroll
           for (int chunk = 0; chunk < CHUNKS; chunk += 2)
-            MULTIPLY(sums, matrix(plane_at + chunk * PITCH + tap / 3 * 10 + tap % 3, PITCH, 10),
-                     matrix(weights_at + (tap * CHUNKS + chunk) * 3 * TILE, 3 * TILE, 8));
+            MULTIPLY(sums, matrix(plane_at + fresh + chunk * PITCH + tap / 3 * 10 + tap % 3, PITCH, 10),
+                     matrix(weights_at + fresh + (tap * CHUNKS + chunk) * 3 * TILE, 3 * TILE, 8));
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-        if (more) loader.normalise();
         asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
         pin(sums);
       }

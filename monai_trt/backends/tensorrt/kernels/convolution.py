@@ -1,15 +1,15 @@
 """A 3D convolution in one kernel with the norm and activation before it, and the sum and moments after it."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from ....export.rewrites.editing import Editor
-from ....export.rewrites.matching import ConvolutionNode, NormNode, constant, convolution, is_a, only_reader, shape_of
+from ....export.rewrites.matching import ConvolutionNode, NormNode, convolution, only_reader, shape_of
 from ....export.rewrites.own_kernels import is_marked
-from .nodes import HALVES, Kernel, add_kernel
+from .neighbours import Activation, activation_after, sum_after
+from .nodes import HALVES, Kernel, add_kernel, editor_at, take_over
 from .norm import fitting_norm, scale_and_shift
 from .nvrtc import compiled, multiprocessors
 
@@ -17,30 +17,18 @@ _SHARED_BYTES = 227 * 1024
 _PITCH = 101  # a plane's 100 places, and one more against bank conflicts
 
 
-@dataclass(frozen=True)
-class _Before:
-    norm: NormNode
-    slope: float = 1  # of a leaky ReLU
-    silu: bool = False
-
-
 def place(model: ir.Model) -> None:
     for node in list(filter(is_marked, model.graph)):
         found = convolution(node, "Conv", kernel=3, stride=1, padding=1)
         if found is not None and found.source.dtype in HALVES:
-            last, addend = _sum_after(node) or (node, None)
-            edit = Editor(model.graph, last)
-            old = last.outputs[0]
-            new = _fused(edit, found, addend, any(map(fitting_norm, old.consumers())))
-            for reader, index in list(old.uses()):
-                reader.replace_input_with(index, new)
-            edit.replace_with(edit.node("Identity", [new], shape_of(new)))  # for the model to return, if it does
+            total, addend = sum_after(node.outputs[0], per_channel=True)
+            edit, is_normed = editor_at(total), any(map(fitting_norm, total.consumers()))
+            take_over(edit, total, _fused(edit, found, addend, is_normed))
 
 
 def _fused(edit: Editor, found: ConvolutionNode, addend: ir.Value | None, gives_moments: bool) -> ir.Value:
     (batch, inputs, *sizes), outputs, dtype = shape_of(found.source), len(found.weight), found.source.dtype
-    assert dtype is not None
-    before = _norm_before(found.source)
+    norm, activation = _norm_before(found.source)
     tile, groups, shared_bytes = _tiling(inputs, outputs)
     blocks = _blocks(outputs // tile * (batch if isinstance(batch, int) else 1))
     cubin = compiled(
@@ -54,49 +42,28 @@ def _fused(edit: Editor, found: ConvolutionNode, addend: ir.Value | None, gives_
         GROUPS=groups,
         BLOCKS=blocks,
         PITCH=_PITCH,
-        NORMALISES=before is not None,
-        SLOPE=before.slope if before else 1,
-        SILU=before is not None and before.silu,
+        NORMALISES=norm is not None,
+        SLOPE=activation.slope,
+        SILU=activation.silu,
         ADDS=addend is not None,
         BROADCASTS=shape_of(addend)[2:] != sizes,
         MOMENTS=gives_moments,
     )
     kernel = Kernel("convolution", (blocks, outputs // tile), 128 * groups, shared_bytes, cubin, _packed(found, tile))
-    source, affine = (before.norm.source, scale_and_shift(edit, before.norm)) if before else (found.source, [None] * 2)
+    operands = [norm.source, *scale_and_shift(edit, norm, norm.source)] if norm else [found.source, None, None]
     result = edit.value(dtype, [batch, outputs, *sizes])
     moments = edit.value(ir.DataType.FLOAT, [batch, gives_moments * blocks * groups * 4, outputs, 2])
-    add_kernel(edit, kernel, [source, *affine, addend], [result, moments])
+    add_kernel(edit, kernel, [*operands, addend], [result, moments])
     return result
 
 
-def _sum_after(node: ir.Node) -> tuple[ir.Node, ir.Value] | None:
-    """The Add that alone reads the result, and what it adds: an image, or a value for each sample and channel."""
-    result = node.outputs[0]
-    if (reader := only_reader(result)) is None or not is_a(reader, "Add"):
-        return None
-    (addend,) = (value for value in reader.inputs if value and value is not result)
-    shape = shape_of(result)
-    fits = addend.dtype == result.dtype and shape_of(addend) in (shape, [*shape[:2], 1, 1, 1])
-    return (reader, addend) if fits and constant(addend) is None and shape[0] != ir.SymbolicDim(None) else None
-
-
-def _norm_before(source: ir.Value) -> _Before | None:
-    """A norm and an activation whose results only the convolution reads."""
-    node = source.producer()
-    if node is None or not only_reader(source):
-        return None
-    if norm := fitting_norm(node):
-        return _Before(norm)
-    for normed in filter(None, node.inputs):
-        if (norm := fitting_norm(normed.producer())) is None or normed.is_graph_output():
-            continue
-        if is_a(node, "Relu", "LeakyRelu") and only_reader(normed):
-            return _Before(norm, node.attributes.get_float("alpha", 0.01 if node.op_type == "LeakyRelu" else 0))
-        others = [reader for reader in normed.consumers() if reader is not node]
-        gates = [is_a(other, "Sigmoid") and only_reader(other.outputs[0]) is node for other in others]
-        if is_a(node, "Mul") and gates == [True]:
-            return _Before(norm, silu=True)
-    return None
+def _norm_before(source: ir.Value) -> tuple[NormNode | None, Activation]:
+    """A norm and its activation, if only the convolution reads their result."""
+    producer = source.producer() if only_reader(source) else None
+    for node in [producer, *producer.predecessors()] if producer else []:
+        if (norm := fitting_norm(node)) and (activation := activation_after(node.outputs[0])).result is source:
+            return norm, activation
+    return None, Activation(source)
 
 
 def _tiling(inputs: int, outputs: int) -> tuple[int, int, int]:

@@ -6,8 +6,13 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from ....export.rewrites.editing import Editor
+from ....export.rewrites.matching import shape_of
 
-HALVES = {ir.DataType.FLOAT16: '"f16"', ir.DataType.BFLOAT16: '"bf16"'}  # as PTX names them
+# As PTX names them.
+HALVES: dict[ir.DataType | None, str] = {
+    ir.DataType.FLOAT16: '"f16"',
+    ir.DataType.BFLOAT16: '"bf16"',
+}
 _DOMAIN = "monai_trt"
 
 
@@ -33,6 +38,19 @@ def add_kernel(edit: Editor, kernel: Kernel, inputs: Sequence[ir.Value | None], 
     node = ir.node(kernel.function, [*filter(None, inputs)], domain=_DOMAIN, outputs=outputs, name=outputs[0].name)
     node.meta[_DOMAIN] = replace(kernel, given=tuple(value is not None for value in inputs))
     edit.insert(node)
+
+
+def editor_at(value: ir.Value) -> Editor:
+    node = value.producer()
+    assert node is not None and node.graph is not None
+    return Editor(node.graph, node)
+
+
+def take_over(edit: Editor, old: ir.Value, new: ir.Value) -> None:
+    """If the model returns the value, TensorRT copies it into the model's layout."""
+    for reader, index in list(old.uses()):
+        reader.replace_input_with(index, new)
+    edit.replace_with(edit.node("Identity", [new], shape_of(new)))
 
 
 def kernel_of(node: ir.Node | None) -> Kernel | None:

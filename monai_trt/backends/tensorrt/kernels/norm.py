@@ -1,45 +1,39 @@
-"""An instance or group norm as a scale and a shift, which TensorRT or a convolution of ours applies on its way.
+"""Instance and group norms in three kernels: the moments, from them a scale and a shift, and their application.
 
-A convolution of ours gives the moments with its result. Otherwise they take one pass over the tensor.
+A convolution of ours stands in for the first where it gives the image, and for the last where it reads the result.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ....export.rewrites.editing import Editor, replace_nodes
-from ....export.rewrites.matching import NormNode, normalisation, shape_of
+from ....export.rewrites.editing import Editor
+from ....export.rewrites.matching import NormNode, normalisation, only_reader, shape_of
 from ....export.rewrites.own_kernels import is_marked
 from ..layout import can_be_channels_last
-from .nodes import HALVES, Kernel, add_kernel
+from .neighbours import Activation, activation_after, sum_after
+from .nodes import HALVES, Kernel, add_kernel, editor_at, take_over
 from .nvrtc import compiled, multiprocessors
 
-FLOAT = ir.DataType.FLOAT
 _THREADS = 256
 _LONGEST_SUM = 128  # in fp32. Longer ones would lose a variance that is small beside the mean
 
 
 def place(model: ir.Model) -> None:
-    replace_nodes(model, _replacement)
-
-
-def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
-    if (norm := fitting_norm(node)) is None or not (is_marked(node) or _given_moments(norm.source)):
-        return None
-    image, (_, channels, *sizes) = norm.source, shape_of(norm.source)
-    dtype = image.dtype
-    assert dtype is not None
-    if can_be_channels_last(image):
-        scale, shift = scale_and_shift(edit, norm)
-    else:  # it passes as a 2D image whose pixels are several of its own
-        row = math.lcm(channels, 8)
-        wide = edit.reshape(edit.channels_last(image), [1, math.prod(sizes) * channels // row, row])
-        wide = edit.channels_first(wide)
-        scale, shift = scale_and_shift(edit, norm, wide)
-        image = edit.channels_first(edit.reshape(edit.channels_last(wide), [*sizes, channels]))
-    scaled = edit.node("Mul", [edit.cast(image, FLOAT), scale], shape_of(image))
-    return edit.cast(edit.node("Add", [scaled, shift], shape_of(image)), dtype)
+    taken: set[ir.Node | None] = set()
+    for node in list(model.graph):
+        if node in taken or (norm := fitting_norm(node)) is None:
+            continue
+        if is_marked(node) or _given_moments(norm.source):
+            total, addend = sum_after(node.outputs[0]) if can_be_channels_last(norm.source) else (node.outputs[0], None)
+            second = fitting_norm(addend.producer()) if addend and only_reader(addend) else None
+            if addend and second:
+                taken.add(addend.producer())
+            activation = activation_after(total)
+            edit = editor_at(activation.result)
+            take_over(edit, activation.result, _normalised(edit, norm, second or addend, activation))
 
 
 def fitting_norm(node: ir.Node | None) -> NormNode | None:
@@ -49,14 +43,15 @@ def fitting_norm(node: ir.Node | None) -> NormNode | None:
     return norm if row <= 8 * _THREADS and math.prod(shape_of(norm.source)[1:]) % row == 0 else None
 
 
-def scale_and_shift(edit: Editor, norm: NormNode, wide: ir.Value | None = None) -> list[ir.Value]:
+def scale_and_shift(edit: Editor, norm: NormNode, image: ir.Value) -> list[ir.Value]:
+    """`image` is the norm's source, or its wide form."""
     batch, channels, *sizes = shape_of(norm.source)
-    moments = _given_moments(norm.source) or _moments(edit, wide or norm.source, channels)
+    moments = _given_moments(image) or _moments(edit, image, channels)
     parts, members = shape_of(moments)[1], channels // norm.groups
     threads = min(1024, 32 << (parts * members // 256).bit_length())
     cubin = compiled(
         "affine",
-        HALF='"f16"',
+        HALF=HALVES[image.dtype],
         THREADS=threads,
         PARTS=parts,
         CHANNELS=channels,
@@ -65,9 +60,36 @@ def scale_and_shift(edit: Editor, norm: NormNode, wide: ir.Value | None = None) 
         EPSILON=norm.epsilon,
     )
     weights = np.stack([norm.scale, norm.bias]).astype(np.float32).tobytes()
-    outputs = [edit.value(FLOAT, [batch, channels, *[1] * len(sizes)]) for _ in range(2)]
+    outputs = [edit.value(ir.DataType.FLOAT, [batch, channels]) for _ in range(2)]
     add_kernel(edit, Kernel("affine", (norm.groups, 1), threads, 0, cubin, weights), [moments], outputs)
     return outputs
+
+
+def _normalised(edit: Editor, norm: NormNode, addend: NormNode | ir.Value | None, activation: Activation) -> ir.Value:
+    image, (_, channels, *sizes) = norm.source, shape_of(norm.source)
+    if not can_be_channels_last(image):  # its wide form is a 2D image whose pixels hold whole runs of 8 channels
+        row = math.lcm(channels, 8)
+        image = edit.reshape(edit.channels_last(image), [1, math.prod(sizes) * channels // row, row])
+        image = edit.channels_first(image)
+    operands: list[ir.Value | None] = [image, *scale_and_shift(edit, norm, image)]
+    if isinstance(addend, NormNode):
+        operands += [addend.source, *scale_and_shift(edit, addend, addend.source)]
+    else:
+        operands += [addend, None, None]
+    kernel = _over_rows(
+        "normalise",
+        image,
+        CHANNELS=channels,
+        ADDS=addend is not None,
+        SCALES_ADDEND=isinstance(addend, NormNode),
+        SLOPE=activation.slope,
+        SILU=activation.silu,
+    )
+    result = edit.value(image.dtype, shape_of(image))
+    add_kernel(edit, kernel, operands, [result])
+    if image is norm.source:
+        return result
+    return edit.channels_first(edit.reshape(edit.channels_last(result), [*sizes, channels]))
 
 
 def _given_moments(image: ir.Value) -> ir.Value | None:
@@ -76,13 +98,17 @@ def _given_moments(image: ir.Value) -> ir.Value | None:
 
 
 def _moments(edit: Editor, image: ir.Value, channels: int) -> ir.Value:
+    kernel, (batch, row, *_) = _over_rows("moments", image), shape_of(image)
+    moments = edit.value(ir.DataType.FLOAT, [batch, kernel.blocks[0] * row // channels, channels, 2])
+    add_kernel(edit, kernel, [image], [moments])
+    return moments
+
+
+def _over_rows(function: str, image: ir.Value, **macros: Any) -> Kernel:
     batch, row, *sizes = shape_of(image)
-    assert image.dtype is not None
     chunks, rows = row // 8, math.prod(sizes)
     lanes = _THREADS // chunks
     filling = 4 * multiprocessors() / (batch if isinstance(batch, int) else 1)
     blocks = math.ceil(max(min(filling, rows / lanes), rows / lanes / _LONGEST_SUM))
-    cubin = compiled("moments", HALF=HALVES[image.dtype], CHUNKS=chunks, LANES=lanes, ROWS=rows, BLOCKS=blocks)
-    moments = edit.value(FLOAT, [batch, blocks * row // channels, channels, 2])
-    add_kernel(edit, Kernel("moments", (blocks, 1), chunks * lanes, 0, cubin), [image], [moments])
-    return moments
+    cubin = compiled(function, HALF=HALVES[image.dtype], CHUNKS=chunks, LANES=lanes, ROWS=rows, BLOCKS=blocks, **macros)
+    return Kernel(function, (blocks, 1), chunks * lanes, 0, cubin)

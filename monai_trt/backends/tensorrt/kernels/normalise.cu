@@ -1,0 +1,29 @@
+// result = activate(source * scale + shift + addend), where the addend may have a scale and a shift of its own.
+// The threads are laid out as in moments.cu. A row holds one voxel, or several if 8 does not divide CHANNELS.
+
+extern "C" __global__ void normalise(const uint4* __restrict__ source, const float* __restrict__ scale,
+                                     const float* __restrict__ shift, const uint4* __restrict__ addend,
+                                     const float* __restrict__ addend_scale, const float* __restrict__ addend_shift,
+                                     uint4* __restrict__ result) {
+  const int chunk = threadIdx.x % CHUNKS, lane = threadIdx.x / CHUNKS;
+  float factor[8], addend_factor[8], offset[8];
+  for (int i = 0; i < 8; i++) {
+    const int channel = blockIdx.z * CHANNELS + (8 * chunk + i) % CHANNELS;
+    factor[i] = scale[channel];
+    addend_factor[i] = SCALES_ADDEND ? addend_scale[channel] : 1;
+    offset[i] = shift[channel] + (SCALES_ADDEND ? addend_shift[channel] : 0);
+  }
+
+#pragma unroll 4
+  for (long long row = blockIdx.x * LANES + lane; row < ROWS; row += BLOCKS * LANES) {
+    const long long place = ((long long)blockIdx.z * ROWS + row) * CHUNKS + chunk;
+    uint4 values = source[place], others = ADDS ? addend[place] : uint4{};
+    for (int i = 0; i < 8; i += 2) {
+      Pair& pair = ((Pair*)&values)[i / 2];
+      const float2 x = unpack(pair), y = unpack(((Pair*)&others)[i / 2]);
+      pair = pack(activate(x.x * factor[i] + offset[i] + (ADDS ? y.x * addend_factor[i] : 0), SLOPE, SILU),
+                  activate(x.y * factor[i + 1] + offset[i + 1] + (ADDS ? y.y * addend_factor[i + 1] : 0), SLOPE, SILU));
+    }
+    result[place] = values;
+  }
+}
