@@ -6,7 +6,7 @@ from monai.networks.blocks import UnetResBlock
 from monai.networks.nets.autoencoderkl import AEKLResBlock
 from torch import nn
 
-from monai_trt.export.rewrites import own_kernels
+from monai_trt.export.rewrites import narrow_convolution, own_kernels
 from tests.helpers import rand
 from tests.networks import Attentive
 
@@ -16,6 +16,7 @@ def small_kernels(monkeypatch):
     monkeypatch.setattr(own_kernels, "LEAST_SCORES", 2**12)
     monkeypatch.setattr(own_kernels, "LEAST_VOXELS", 1)
     monkeypatch.setattr(own_kernels, "LEAST_SIDE", 1)
+    monkeypatch.setattr(narrow_convolution, "LEAST_VOXELS", 100)
     monkeypatch.setattr(own_kernels, "LEAST_ELEMENTS", dict.fromkeys(own_kernels.LEAST_ELEMENTS, 1))
 
 
@@ -85,6 +86,10 @@ class Shapes(nn.Module):
         return early, late.reshape(early.shape[0] * 2, -1) / early.shape[0]
 
 
+def narrow():
+    return nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), group_norm(32), nn.SiLU(), nn.Conv2d(32, 8, 1))
+
+
 def unetr_blocks():
     """The first adds two norms, and the second a norm and its input."""
     return nn.Sequential(*(UnetResBlock(3, inputs, 16, 3, 1, "instance") for inputs in (1, 16)))
@@ -96,6 +101,7 @@ def normed(layer, channels):
 
 
 NORM = {"moments": 1, "affine": 1, "normalise": 1}
+WIDE = {"convolution": 2, "affine": 1, "normalise": 1}
 VOLUME = (2, 16, 5, 9, 7)
 CASES = {
     "activations": (Activations, VOLUME, {"convolution": 6, "affine": 5}),
@@ -104,8 +110,10 @@ CASES = {
     "shapes": (Shapes, VOLUME, {"convolution": 1}),
     "UNETR": (unetr_blocks, (2, 1, 5, 9, 7), {"convolution": 4, "moments": 1, "affine": 5, "normalise": 2}),
     "shortcut": (lambda: AEKLResBlock(3, 32, 4, 1e-6, 16), (2, 32, 5, 9, 7), {"convolution": 2, "affine": 1}),
+    "wide": (lambda: nn.Sequential(conv(16, 128), group_norm(128), conv(128, 64)), VOLUME, WIDE),
     "alone": (lambda: conv().half(), VOLUME, {"convolution": 1}),  # it reads the input and writes the output
     "2D": (lambda: normed(nn.Conv2d, 40), (2, 8, 13, 11), NORM),
+    "narrow": (narrow, (2, 32, 10, 10), NORM),
     "3 channels": (lambda: normed(nn.Conv2d, 3), (2, 8, 6, 12), NORM),
     "1D": (lambda: normed(nn.Conv1d, 8), (2, 8, 99), NORM),
     "attention": (Attentive, (2, 8, 4, 4, 8), {"attend": 3}),

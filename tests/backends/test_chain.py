@@ -17,7 +17,7 @@ from torch import nn
 from tests.export.rewrites.cases import run
 from tests.graphs import export
 from tests.helpers import DEVICE, assert_same, rand
-from tests.kernel_cases import CASES, VOLUME, Activations, as_tuple, case, conv, small_kernels  # noqa: F401
+from tests.kernel_cases import CASES, VOLUME, Activations, as_tuple, case, conv, group_norm, small_kernels  # noqa: F401
 from tests.networks import Attentive
 
 pytest.importorskip("tensorrt_rtx", reason="needs TensorRT-RTX")
@@ -81,7 +81,9 @@ def imitate(node, *inputs):
     activate = nn.SiLU() if macros["SILU"] else nn.LeakyReLU(macros["SLOPE"])
     if node.op_type == "normalise":
         addend = scaled(addend, *others) if macros["SCALES_ADDEND"] else addend if macros["ADDS"] else 0
-        return [activate(scaled(source, scale, shift) + addend)]
+        batch, channels, *sizes = len(source), *node.outputs[0].shape[1:]
+        result = scaled(source, scale, shift).movedim(1, -1).reshape(batch, *sizes, channels).movedim(-1, 1)
+        return [activate(result + addend)]
     source = activate(scaled(source, scale, shift)) if macros["NORMALISES"] else source
     outputs, tile = macros["OUTPUTS"], macros["TILE"]
     weight = torch.tensor(np.frombuffer(kernel.weights[: -4 * outputs], np.float16)).float()
@@ -126,6 +128,31 @@ def test_the_links_compute_the_network_and_build(name, monkeypatch):
 def test_kernels_follow_each_other_with_no_engine_between():
     links = cut_at_kernels(with_kernels(graph_of(*case("activations")[:2]).model, LOG))
     assert [isinstance(link, ir.Model) for link in links] == [True, *[False] * 11, True]
+
+
+def test_a_norm_reads_a_narrow_convolution_as_it_is():
+    fused = with_kernels(graph_of(*case("narrow")[:2]).model, LOG)
+    assert {node.inputs[0].producer().op_type for node in fused.graph if node.op_type == "normalise"} == {"Conv"}
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(32, 32), (48, 48), (64, 64), (96, 48)])
+def test_the_compiler_lets_the_products_overlap(inputs, outputs, monkeypatch):
+    """Else it says so in its log, and the kernel takes half as long again."""
+    binding, logs = pytest.importorskip("cuda.bindings.nvrtc"), []
+    destroy = binding.nvrtcDestroyProgram
+
+    def keep_log(program):
+        logs.append(bytearray(binding.nvrtcGetProgramLogSize(program)[1]))
+        binding.nvrtcGetProgramLog(program, logs[-1])
+        return destroy(program)
+
+    monkeypatch.setattr(binding, "nvrtcDestroyProgram", keep_log)
+    monkeypatch.setattr(nvrtc, "_OPTIONS", [*nvrtc._OPTIONS, b"--ptxas-options=-v"])
+    nvrtc.compiled.cache_clear()
+    model = nn.Sequential(conv(16, inputs), group_norm(inputs), nn.SiLU(), conv(inputs, outputs), group_norm(outputs))
+    with_kernels(graph_of(model, rand(1, 16, 24, 24, 24)).model, LOG)
+    log = b"".join(logs)
+    assert b"'convolution'" in log and b"serialized" not in log
 
 
 def test_bf16_gets_kernels_too():

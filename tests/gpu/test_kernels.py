@@ -65,6 +65,20 @@ def test_convolutions_of_any_size(seed):
     torch.testing.assert_close(engine(feeds, 0)["y"].double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-3)
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 8), (48, 48), (64, 64), (96, 48), (128, 64)])
+def test_a_norm_before_a_convolution_that_fills_the_gpu(inputs, outputs):
+    x, gamma, beta = rounded(2, inputs, 70, 61, 66), rounded(inputs), rounded(inputs)
+    weights = {"one": torch.eye(inputs).view(inputs, inputs, 1, 1, 1), "gamma": gamma, "beta": beta}
+    weights["w"] = rounded(outputs, inputs, 3, 3, 3) / 32
+    nodes = [node("Conv", "x,one", "c"), node("InstanceNormalization", "c,gamma,beta", "n"), node("Sigmoid", "n", "s")]
+    nodes += [node("Mul", "s,n", "a"), node("Conv", "a,w", "y", pads=[1] * 6)]
+    engine = engine_of(nodes, {"x": x}, weights)
+    activated = nn.functional.silu(nn.functional.instance_norm(x, weight=gamma, bias=beta))
+    actual = engine({"x": x}, 0)["y"]
+    torch.testing.assert_close(actual, nn.functional.conv3d(activated, weights["w"], padding=1), rtol=2e-3, atol=1e-2)
+    assert all(torch.equal(engine({"x": x}, 0)["y"], actual) for _ in range(10))
+
+
 @pytest.mark.parametrize("kernel", [1, 3])  # with moments from their own kernel, and from the convolution's
 def test_a_variance_that_is_small_beside_the_mean(kernel):
     x = (100 + rand(1, 16, 300, 200, 200)).half().float()

@@ -94,7 +94,7 @@ def assert_rewritten(model, feeds=None, tolerance=1e-5, **changes):
     assert counts == changes
     for item in set(model.graph) - old:
         assert item.metadata_props
-        assert item.outputs[0].dtype == ir.DataType.FLOAT and len(item.outputs[0].shape) <= 8
+        assert item.outputs[0].dtype in (ir.DataType.FLOAT, ir.DataType.INT64) and len(item.outputs[0].shape) <= 8
     onnx.checker.check_model(ir.to_proto(model), full_check=True)  # compares the declared shapes with inferred ones
     actual = run(model, feeds)
     assert list(actual) == list(expected)

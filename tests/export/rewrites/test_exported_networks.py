@@ -27,7 +27,7 @@ def exported(network, inputs, opset=23, **options):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("UNet", {"transposed_convolution_3": 2}),
+        ("UNet", {"single_slope": 8, "transposed_convolution_3": 2}),
         ("SegResNet", {"linear_upsampling": 1}),
         ("MAISI UNet", {"nearest_into_convolution": 1, "nearest_upsampling": 1}),
         ("MAISI decoder", {"linear_into_convolution": 2}),
@@ -52,6 +52,12 @@ def test_swin_unetrs_mask_and_position_bias():
     apply_rewrites(model, ["constants"])
     assert not {"ScatterND", "GatherND"} & set(cases.operators(model))
     torch.testing.assert_close(cases.run(model, feeds), expected)
+
+
+def test_swin_unetrs_windows_with_a_dynamic_batch():
+    layer, dynamic = BasicLayer(4, 2, 2, (3, 3), [0.0, 0.0]), {"x": {0: "batch"}}
+    model, _ = exported(layer, {"x": rand(2, 4, 6, 9)}, dynamic_shapes=dynamic)
+    cases.assert_rewritten(model, aligned_keys=2)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +94,7 @@ def test_tensorrt_builds_all_of_them_in_fp16():
     ]
     weights = {"w2": cases.random(8, 8, 2, 2, 2), "w3": cases.random(8, 8, 3, 3, 3)}
     model = cases.model_of(nodes, {"x": ["batch", 8, 2, 3, 4]}, {**weights, "s": np.float32([1, 1, 2, 2, 2])})
-    assert all(apply_rewrites(model, GENERAL.keys() - {"single_key"}).values())
+    assert all(apply_rewrites(model, GENERAL.keys() - {"single_key", "single_slope", "aligned_keys"}).values())
     model = lowered(model, Precision("fp16"))
     assert cases.operators(model).count("Cast") == 2  # of the input and the output: nothing between goes back to fp32
     profile = {"x": [[batch, 8, 2, 3, 4] for batch in (1, 2, 4)]}

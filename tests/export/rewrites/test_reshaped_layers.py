@@ -1,8 +1,9 @@
 """The rewrites that fit a layer to Hopper's kernels."""
 
+import numpy as np
 import pytest
 
-from monai_trt.export.rewrites import deep_convolution, narrow_convolution
+from monai_trt.export.rewrites import apply_rewrites, deep_convolution, narrow_convolution, own_kernels
 from tests.export.rewrites.cases import assert_left, assert_rewritten, convolution, model_of, node, random
 
 
@@ -117,3 +118,46 @@ def test_groups_of_six(sizes):
 @pytest.mark.parametrize("change", [{"sizes": (4, 3)}, {"groups": 3}, {"sizes": ("height", 4)}], ids=str)
 def test_other_group_norms_are_left(change):
     assert_left(group_norm(**{"sizes": (4, 4)} | change), "groups_of_six")
+
+
+@pytest.mark.parametrize("inputs", [1, 2, 4])
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_few_inputs(inputs, kernel, monkeypatch):
+    monkeypatch.setattr(own_kernels, "LEAST_VOXELS", 1)
+    assert_rewritten(convolution((16, 17, 19), inputs, 8, kernel=kernel, bias=inputs > 1), few_inputs=1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"inputs": 3},
+        {"inputs": 8},
+        {"outputs": 20},
+        {"sizes": (48, 48, 8)},
+        {"sizes": (400, 400)},
+        {"strides": [2] * 3},
+    ],
+    ids=str,
+)
+def test_other_first_layers_are_left(change):
+    assert_left(convolution(**{"sizes": (48, 48, 48), "inputs": 1, "outputs": 16} | change), "few_inputs")
+
+
+@pytest.mark.parametrize(("size", "marks"), [(32, 0), (48, 1), (64, 2)])
+def test_only_large_layers_get_our_kernels(size, marks):
+    model = convolution([size] * 3, 32, 32)
+    assert apply_rewrites(model, ["own_kernels"]) == {"own_kernels": marks}
+    assert apply_rewrites(model, ["narrow_convolution"]) == {"narrow_convolution": int(not marks)}
+
+
+def prelu(slopes):
+    return model_of([node("PRelu", "x,slopes", "y")], {"x": ["batch", 3, 5]}, {"slopes": np.float32(slopes)})
+
+
+@pytest.mark.parametrize("slope", [[0.25], [[[-0.5]]], 1.5])
+def test_a_single_slope(slope):
+    assert_rewritten(prelu(slope), single_slope=1)
+
+
+def test_a_slope_for_each_channel_is_left():
+    assert_left(prelu([[0.1], [0.2], [0.3]]), "single_slope")

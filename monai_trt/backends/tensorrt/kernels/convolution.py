@@ -14,6 +14,7 @@ from .norm import fitting_norm, scale_and_shift
 from .nvrtc import compiled, multiprocessors
 
 _SHARED_BYTES = 227 * 1024
+_MOST_TILES = 2  # that take in a norm. Each repeats it, so more are slower than a pass of its own
 _PITCH = 101  # a plane's 100 places, and one more against bank conflicts
 
 
@@ -28,8 +29,8 @@ def place(model: ir.Model) -> None:
 
 def _fused(edit: Editor, found: ConvolutionNode, addend: ir.Value | None, gives_moments: bool) -> ir.Value:
     (batch, inputs, *sizes), outputs, dtype = shape_of(found.source), len(found.weight), found.source.dtype
-    norm, activation = _norm_before(found.source)
     tile, groups, shared_bytes = _tiling(inputs, outputs)
+    norm, activation = _norm_before(found.source, outputs // tile)
     blocks = _blocks(outputs // tile * (batch if isinstance(batch, int) else 1))
     cubin = compiled(
         "convolution",
@@ -57,9 +58,9 @@ def _fused(edit: Editor, found: ConvolutionNode, addend: ir.Value | None, gives_
     return result
 
 
-def _norm_before(source: ir.Value) -> tuple[NormNode | None, Activation]:
+def _norm_before(source: ir.Value, tiles: int) -> tuple[NormNode | None, Activation]:
     """A norm and its activation, if only the convolution reads their result."""
-    producer = source.producer() if only_reader(source) else None
+    producer = source.producer() if only_reader(source) and tiles <= _MOST_TILES else None
     for node in [producer, *producer.predecessors()] if producer else []:
         if (norm := fitting_norm(node)) and (activation := activation_after(node.outputs[0])).result is source:
             return norm, activation

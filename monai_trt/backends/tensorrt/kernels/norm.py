@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ....export.rewrites.editing import Editor
-from ....export.rewrites.matching import NormNode, normalisation, only_reader, shape_of
+from ....export.rewrites.matching import NormNode, is_a, is_image, normalisation, only_reader, shape_of
 from ....export.rewrites.own_kernels import is_marked
 from ..layout import can_be_channels_last
 from .neighbours import Activation, activation_after, sum_after
@@ -44,9 +44,9 @@ def fitting_norm(node: ir.Node | None) -> NormNode | None:
 
 
 def scale_and_shift(edit: Editor, norm: NormNode, image: ir.Value) -> list[ir.Value]:
-    """`image` is the norm's source, or its wide form."""
+    """`image` is the norm's source, or a wider form of it."""
     batch, channels, *sizes = shape_of(norm.source)
-    moments = _given_moments(image) or _moments(edit, image, channels)
+    moments = _given_moments(norm.source) or _moments(edit, image, channels)
     parts, members = shape_of(moments)[1], channels // norm.groups
     threads = min(1024, 32 << (parts * members // 256).bit_length())
     cubin = compiled(
@@ -66,11 +66,8 @@ def scale_and_shift(edit: Editor, norm: NormNode, image: ir.Value) -> list[ir.Va
 
 
 def _normalised(edit: Editor, norm: NormNode, addend: NormNode | ir.Value | None, activation: Activation) -> ir.Value:
-    image, (_, channels, *sizes) = norm.source, shape_of(norm.source)
-    if not can_be_channels_last(image):  # its wide form is a 2D image whose pixels hold whole runs of 8 channels
-        row = math.lcm(channels, 8)
-        image = edit.reshape(edit.channels_last(image), [1, math.prod(sizes) * channels // row, row])
-        image = edit.channels_first(image)
+    (_, channels, *sizes), fits = shape_of(norm.source), can_be_channels_last(norm.source)
+    image = (_before_regrouping(norm.source) or norm.source) if fits else _widened(edit, norm.source)
     operands: list[ir.Value | None] = [image, *scale_and_shift(edit, norm, image)]
     if isinstance(addend, NormNode):
         operands += [addend.source, *scale_and_shift(edit, addend, addend.source)]
@@ -85,11 +82,29 @@ def _normalised(edit: Editor, norm: NormNode, addend: NormNode | ir.Value | None
         SLOPE=activation.slope,
         SILU=activation.silu,
     )
-    result = edit.value(image.dtype, shape_of(image))
+    result = edit.value(image.dtype, shape_of(norm.source if fits else image))
     add_kernel(edit, kernel, operands, [result])
-    if image is norm.source:
-        return result
-    return edit.channels_first(edit.reshape(edit.channels_last(result), [*sizes, channels]))
+    return result if fits else edit.channels_first(edit.reshape(edit.channels_last(result), [*sizes, channels]))
+
+
+def _widened(edit: Editor, image: ir.Value) -> ir.Value:
+    """As a 2D image whose pixels hold enough voxels for 8 to divide their channels."""
+    _, channels, *sizes = shape_of(image)
+    row = math.lcm(channels, 8)
+    return edit.channels_first(edit.reshape(edit.channels_last(image), [1, math.prod(sizes) * channels // row, row]))
+
+
+def _before_regrouping(image: ir.Value) -> ir.Value | None:
+    """A wider image with the same bytes, as `narrow_convolution` gives. TensorRT would copy the one to the other."""
+    (_, channels, *sizes), wide = shape_of(image), image
+    first, last = [0, len(sizes) + 1, *range(1, len(sizes) + 1)], [0, *range(2, len(sizes) + 2), 1]
+    for op_type, order in [("Transpose", first), ("Reshape", []), ("Transpose", last)]:
+        node = wide.producer()
+        if node is None or not is_a(node, op_type) or list(node.attributes.get_ints("perm", [])) != order:
+            return None
+        (wide, *_) = filter(None, node.inputs)
+    fits = is_image(wide) and shape_of(wide)[1] in range(channels, 8 * _THREADS + 1, channels)
+    return wide if fits and math.prod(shape_of(wide)[1:]) == channels * math.prod(sizes) else None
 
 
 def _given_moments(image: ir.Value) -> ir.Value | None:
