@@ -5,6 +5,7 @@ import json
 import logging
 import sys
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import onnx_ir as ir
@@ -103,17 +104,12 @@ def widen_bf16(graph):
                 node.attributes["to"] = ir.AttrInt64("to", ir.DataType.FLOAT)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_links_compute_the_network_and_build(name, monkeypatch):
-    model, x, kernels = case(name)
-    graph = graph_of(model, x, dynamic_batchsize=[1, 2, 4])
-    assert kernels_in(built(graph)) == kernels
-
-    for module in (convolution, norm):
-        monkeypatch.setattr(module, "compiled", lambda _, **macros: json.dumps(macros))
-    x = rand(3, *x.shape[1:], dtype=x.dtype)
-    values = {graph.model.graph.inputs[0].name: x.numpy(force=True)}
-    for link in cut_at_kernels(with_kernels(graph.model, LOG)):
+def imitated(graph, inputs):
+    """The graph's outputs, from its links. A kernel's settings take the place of its code."""
+    with patch.object(convolution, "compiled", as_json), patch.object(norm, "compiled", as_json):
+        links = cut_at_kernels(with_kernels(graph.model, LOG))
+    values = {value.name: x.numpy(force=True) for value, x in zip(graph.model.graph.inputs, inputs, strict=True)}
+    for link in links:
         if isinstance(link, ir.Model):
             widen_bf16(link.graph)
             values |= run(link, {value.name: values[value.name] for value in link.graph.inputs})
@@ -121,8 +117,21 @@ def test_the_links_compute_the_network_and_build(name, monkeypatch):
             results = imitate(link, *(torch.tensor(values[value.name]).float() for value in link.inputs))
             for value, result in zip(link.outputs, results, strict=True):
                 values[value.name] = result.numpy().astype(value.dtype.numpy())
-    actual = tuple(torch.tensor(values[value.name], device=DEVICE) for value in graph.model.graph.outputs)
-    assert_same(actual, as_tuple(model(x)), 5e-3)
+    return tuple(torch.tensor(values[value.name], device=DEVICE) for value in graph.model.graph.outputs)
+
+
+def as_json(function, **macros):
+    return json.dumps(macros)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_links_compute_the_network_and_build(name):
+    model, x, kernels = case(name)
+    graph = graph_of(model, x, dynamic_batchsize=[1, 2, 4])
+    assert kernels_in(built(graph)) == kernels
+
+    x = rand(3, *x.shape[1:], dtype=x.dtype)
+    assert_same(imitated(graph, [x]), as_tuple(model(x)), 5e-3)
 
 
 def test_kernels_follow_each_other_with_no_engine_between():

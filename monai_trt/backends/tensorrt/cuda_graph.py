@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
 
 from ...errors import RunError
+from .device import result_of
 
 
 class _Scratch:
@@ -42,15 +42,17 @@ class Replay:
             from cuda.bindings import driver
 
             with ExitStack() as cleanup:
-                stream = _result(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+                stream = result_of(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
                 cleanup.callback(driver.cuStreamDestroy, stream)
-                _result(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+                result_of(
+                    driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+                )
                 try:
                     enqueue(int(stream))
                 finally:
-                    graph = _result(driver.cuStreamEndCapture(stream))
+                    graph = result_of(driver.cuStreamEndCapture(stream))
                     cleanup.callback(driver.cuGraphDestroy, graph)
-                executable = _result(driver.cuGraphInstantiate(graph, 0))
+                executable = result_of(driver.cuGraphInstantiate(graph, 0))
         except (ImportError, RunError):
             return False
         weakref.finalize(self, driver.cuGraphExecDestroy, executable)
@@ -61,12 +63,6 @@ class Replay:
         with torch.cuda.stream(stream):
             for buffer, tensor in zip(self.inputs, inputs, strict=True):
                 buffer.copy_(tensor)
-            _result(self._launch(stream.cuda_stream))
+            result_of(self._launch(stream.cuda_stream))
             for tensor, buffer in zip(outputs, self.outputs, strict=True):
                 tensor.copy_(buffer)
-
-
-def _result(returned: tuple[Any, ...]) -> Any:
-    if returned[0]:
-        raise RunError(f"A CUDA graph failed with {returned[0]!r}. Set use_cuda_graph=False.")
-    return returned[-1]

@@ -3,8 +3,11 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+
+from ...errors import RunError
 
 
 class _Thread(threading.local):
@@ -21,3 +24,10 @@ def on_device(device: torch.device) -> Iterator[None]:
             torch.cuda.mem_get_info()  # any call that needs a context makes it current
             _thread.has_context = True
         yield
+
+
+def result_of(returned: tuple[Any, ...]) -> Any:
+    """A call to the CUDA driver returns its status first."""
+    if returned[0]:
+        raise RunError(f"The CUDA driver failed with {returned[0]!r}.")
+    return returned[-1]

@@ -2,16 +2,18 @@
 
 import ctypes
 import json
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
-from ...errors import RunError
+from ...errors import BuildError, RunError
 from ...export.rewrites.matching import shape_of
 from ...options import Shape
 from ..packing import pack, unpack
+from .device import result_of
 from .kernels import kernel_of
 
 MAGIC = b"monai-trt kernel\n"
@@ -35,8 +37,8 @@ class Launch:
         self._kernel = kernel = json.loads(description)
         self.inputs, self.outputs = kernel["inputs"], list(kernel["outputs"])
         self.dtypes = {name: _DTYPES[dtype] for name, dtype in kernel["dtypes"].items()}
-        function = _function(cubin, kernel["function"], kernel["shared_bytes"], device)
-        self._launch = partial(_driver().cuLaunchKernel, function, *kernel["blocks"])
+        launch = _launcher(cubin, kernel["function"], kernel["shared_bytes"], device)
+        self._launch = partial(launch, *kernel["blocks"])
         self._block = kernel["threads"], 1, 1, kernel["shared_bytes"]
         self._weights = torch.frombuffer(bytearray(weights or b"\0"), dtype=torch.uint8).to(device)
         self._batch = 0
@@ -56,7 +58,7 @@ class Launch:
         for slot, address in zip(self._slots, addresses, strict=True):
             self._arguments[slot] = address
         if self._batch:
-            _checked(self._launch(self._batch, *self._block, stream, ctypes.addressof(self._pointers), 0))
+            result_of(self._launch(self._batch, *self._block, stream, ctypes.addressof(self._pointers), 0))
 
     def layer_times(self, addresses: list[int], scratch: int, stream: int) -> list[tuple[str, float]]:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -74,25 +76,15 @@ class Launch:
         return None
 
 
-def _driver() -> Any:
+@cache
+def _launcher(cubin: bytes, name: str, shared_bytes: int, device: torch.device) -> Callable[..., tuple[Any, ...]]:
+    """The code is loaded on the current device, and stays, as it is small."""
     try:
         from cuda.bindings import driver
-    except ImportError as error:
-        raise RunError(f"This plan needs cuda-bindings ({error}). Run `pip install cuda-bindings`.") from error
-    return driver
 
-
-@cache
-def _function(cubin: bytes, name: str, shared_bytes: int, device: torch.device) -> Any:
-    """It is loaded on the current device, and stays: code is small."""
-    driver = _driver()
-    function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), name.encode()))
-    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
-    return function
-
-
-def _checked(returned: tuple[Any, ...]) -> Any:
-    if returned[0]:
-        raise RunError(f"A kernel of monai-trt failed with {returned[0]!r}.")
-    return returned[-1]
+        function = result_of(driver.cuModuleGetFunction(result_of(driver.cuModuleLoadData(cubin)), name.encode()))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        result_of(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+    except (ImportError, RunError) as error:  # the plan is then built again, without the kernel
+        raise BuildError(f"The {name} kernel cannot be loaded: {error}") from error
+    return partial(driver.cuLaunchKernel, function)

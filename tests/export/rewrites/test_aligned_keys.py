@@ -8,12 +8,14 @@ def attention(keys=7, bias=None, axis=-1, shape=None, outputs=("y",), perm=(0, 1
     """Like Swin's: a bias for each head, and a mask for each window, which hides keys with -100."""
     weights = {"bias": random(*(bias or (3, 5, keys))), "mask": np.float32(-100 * (random(2, 1, 5, keys) > 0))}
     weights |= {"windows": np.int64(shape or [-1, 2, 3, 5, keys]), "back": np.int64([4, 3, 5, -1])}
+    if shape:
+        weights["mask"] = random(*shape)
     nodes = [
         node("Transpose", "k", "t", perm=perm),
         node("MatMul", "q,t", "scores"),
         node("Add", "scores,bias", "biased"),
         node("Reshape", "biased,windows", "apart"),
-        node("Add", "apart,mask", "masked") if shape is None else node("Reshape", "apart,back", "masked"),
+        node("Add", "apart,mask", "masked"),
         node("Reshape", "masked,back", "together"),
         node("Softmax", "together", "shares", axis=axis),
         node("MatMul", "shares,v", "y"),

@@ -27,7 +27,7 @@ def exported(network, inputs, opset=23, **options):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("UNet", {"single_slope": 8, "transposed_convolution_3": 2}),
+        ("UNet", {"single_slope": 6, "transposed_convolution_3": 2}),
         ("SegResNet", {"linear_upsampling": 1}),
         ("MAISI UNet", {"nearest_into_convolution": 1, "nearest_upsampling": 1}),
         ("MAISI decoder", {"linear_into_convolution": 2}),

@@ -143,7 +143,7 @@ def test_other_first_layers_are_left(change):
     assert_left(convolution(**{"sizes": (48, 48, 48), "inputs": 1, "outputs": 16} | change), "few_inputs")
 
 
-@pytest.mark.parametrize(("size", "marks"), [(32, 0), (48, 1), (64, 2)])
+@pytest.mark.parametrize(("size", "marks"), [(42, 0), (48, 1), (64, 2)])
 def test_only_large_layers_get_our_kernels(size, marks):
     model = convolution([size] * 3, 32, 32)
     assert apply_rewrites(model, ["own_kernels"]) == {"own_kernels": marks}
