@@ -3,6 +3,7 @@
 import pytest
 import torch
 from monai.networks.blocks import UnetResBlock
+from monai.networks.nets import UNet
 from monai.networks.nets.autoencoderkl import AEKLResBlock
 from torch import nn
 
@@ -114,6 +115,7 @@ CASES = {
     "alone": (lambda: conv().half(), VOLUME, {"convolution": 1}),  # it reads the input and writes the output
     "2D": (lambda: normed(nn.Conv2d, 40), (2, 8, 13, 11), NORM),
     "narrow": (narrow, (2, 32, 10, 10), NORM),
+    "UNet": (lambda: UNet(2, 3, 8, (8, 16), (2,), num_res_units=1), (2, 3, 8, 12), dict.fromkeys(NORM, 3)),
     "3 channels": (lambda: normed(nn.Conv2d, 3), (2, 8, 6, 12), NORM),
     "1D": (lambda: normed(nn.Conv1d, 8), (2, 8, 99), NORM),
     "attention": (Attentive, (2, 8, 4, 4, 8), {"attend": 3}),

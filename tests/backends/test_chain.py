@@ -84,7 +84,7 @@ def imitate(node, *inputs):
         addend = scaled(addend, *others) if macros["SCALES_ADDEND"] else addend if macros["ADDS"] else 0
         batch, channels, *sizes = len(source), *node.outputs[0].shape[1:]
         result = scaled(source, scale, shift).movedim(1, -1).reshape(batch, *sizes, channels).movedim(-1, 1)
-        return [activate(result + addend)]
+        return [activate(result) + addend if macros["ADDS_LAST"] else activate(result + addend)]
     source = activate(scaled(source, scale, shift)) if macros["NORMALISES"] else source
     outputs, tile = macros["OUTPUTS"], macros["TILE"]
     weight = torch.tensor(np.frombuffer(kernel.weights[: -4 * outputs], np.float16)).float()

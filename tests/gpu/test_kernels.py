@@ -19,6 +19,7 @@ if DEVICE.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
     pytest.skip("the kernels are for Hopper", allow_module_level=True)
 
 from monai_trt.backends.tensorrt import TensorRT, chain  # noqa: E402
+from monai_trt.backends.tensorrt.stretch import Stretch  # noqa: E402
 
 
 def engine_of(nodes, inputs, weights, precision="fp16", opset=18):
@@ -106,6 +107,25 @@ def test_a_chain_is_built_loaded_and_run_on_any_stream(hook, name):
     assert_same(first, kept, 0)
     assert isinstance(model._trt_compiler.engine._step, chain.Chain)
     assert (record(model).builds, record(model).loads, record(model).precision) == (1, 1, "fp16")
+
+
+@pytest.mark.parametrize("name", ["UNet", "activations", "sums"])
+def test_the_inside_of_a_chain_is_replayed_for_new_inputs_and_addresses(hook, name):
+    model, x, _ = case(name)
+    model, blockers = hook(model, precision="fp16", dynamic_batchsize=[1, 2, 4]), []
+    for batch in (2, 2, 3):
+        inputs = [rand(batch, *x.shape[1:]) for _ in range(12)]
+        for item in inputs:
+            check(model, item, _tolerance=1e-2)
+        engine = model._trt_compiler.engine
+        assert any(isinstance(piece, Stretch) and piece._graph for piece in engine._step._pieces)
+        blockers.append(torch.empty(engine._scratch_bytes, dtype=torch.uint8, device=DEVICE))  # moves the scratch
+
+    with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = [model(inputs[0]) for _ in range(20)]
+    inputs[0].copy_(inputs[1])
+    graph.replay()
+    assert_same(outputs[-1], check(model, inputs[1], _tolerance=1e-2), 0)
 
 
 def test_a_hoisted_chain_keeps_no_other_input(hook):

@@ -3,6 +3,8 @@
 import json
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import onnx_ir as ir
@@ -17,8 +19,11 @@ from .context import Context
 from .cutting import cut_at_kernels
 from .kernels import with_kernels
 from .step import Step
+from .stretch import Stretch
 
 MAGIC = b"monai-trt chain\n"
+
+Offsets = dict[str | Step, int]  # in the scratch memory: of each value, and of each step's own scratch
 
 
 def build(
@@ -59,39 +64,71 @@ class Chain:
         computed = {name for step in self._steps for name in step.outputs}
         self.inputs = [name for name in self.dtypes if name not in computed]
         self.outputs: list[str] = json.loads(outputs)
-        self._offsets: dict[str | int, int] = {}  # of values by name, and of the steps' scratch by position
+        self._offsets: Offsets = {}
+        self._pieces = list(self._pieces_of_steps())
 
     def configure(self, profile: int, shapes: list[Shape], stream: int) -> tuple[list[Shape], int]:
+        self._forget_graphs(stream)
         known = dict(zip(self.inputs, shapes, strict=True))
         last_reader = {name: index for index, step in enumerate(self._steps) for name in step.inputs}
-        buffers: dict[str | int, Buffer] = {}
+        buffers: dict[str | Step, Buffer] = {}
         for index, step in enumerate(self._steps):
             results, scratch_bytes = step.configure(profile, [known[name] for name in step.inputs], stream)
             known.update(zip(step.outputs, results, strict=True))
-            buffers[index] = Buffer(scratch_bytes, index, index)
+            buffers[step] = Buffer(scratch_bytes, index, index)
             for name in (name for name in step.outputs if name not in self.outputs):
                 size = math.prod(known[name]) * self.dtypes[name].itemsize
                 buffers[name] = Buffer(size, index, last_reader.get(name, index))
         offsets, size = arrange(list(buffers.values()))
-        self._offsets = dict(zip(buffers, offsets, strict=True))
+        self._offsets.update(zip(buffers, offsets, strict=True))
         return [known[name] for name in self.outputs], max(size, 1)  # even an empty tensor needs an address
 
     def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None:
-        for step, places, own in self._placed(addresses, scratch):
-            step.enqueue(places, own, stream)
+        given = dict(zip((*self.inputs, *self.outputs), addresses, strict=True))
+        for piece in self._pieces:
+            if isinstance(piece, Stretch):
+                piece.enqueue(scratch, stream)
+            else:
+                _enqueue(piece, self._offsets, given, scratch, stream)
 
     def layer_times(self, addresses: list[int], scratch: int, stream: int) -> list[tuple[str, float]]:
-        placed = self._placed(addresses, scratch)
-        return [time for step, places, own in placed for time in step.layer_times(places, own, stream)]
+        self._forget_graphs(stream)
+        given = dict(zip((*self.inputs, *self.outputs), addresses, strict=True))
+        return [
+            time
+            for step in self._steps
+            for time in step.layer_times(*_memory(step, self._offsets, given, scratch), stream)
+        ]
 
     def is_capturable(self, stream: int) -> bool:
-        return all(step.is_capturable(stream) for step in self._steps)
+        return _are_capturable(self._steps, stream)
 
     def new_kernels(self) -> bytes | None:
         return self._kernels.renewed([step.new_kernels() for step in self._steps])
 
-    def _placed(self, addresses: list[int], scratch: int) -> Iterator[tuple[Step, list[int], int]]:
-        places = {key: scratch + offset for key, offset in self._offsets.items()}
-        places.update(zip((*self.inputs, *self.outputs), addresses, strict=True))
-        for index, step in enumerate(self._steps):
-            yield step, [places[name] for name in (*step.inputs, *step.outputs)], places[index]
+    def _pieces_of_steps(self) -> Iterator[Stretch | list[Step]]:
+        """A stretch must not refer to the chain, whose engines would then outlive their model."""
+        outer = {*self.inputs, *self.outputs}
+        for is_inner, group in groupby(self._steps, lambda step: outer.isdisjoint((*step.inputs, *step.outputs))):
+            steps = list(group)
+            enqueue = partial(_enqueue, steps, self._offsets, {})
+            yield Stretch(enqueue, partial(_are_capturable, steps)) if is_inner else steps
+
+    def _forget_graphs(self, stream: int) -> None:
+        for piece in self._pieces:
+            if isinstance(piece, Stretch):
+                piece.forget(stream)
+
+
+def _memory(step: Step, offsets: Offsets, given: dict[str, int], scratch: int) -> tuple[list[int], int]:
+    names = *step.inputs, *step.outputs
+    return [given[name] if name in given else scratch + offsets[name] for name in names], scratch + offsets[step]
+
+
+def _enqueue(steps: list[Step], offsets: Offsets, given: dict[str, int], scratch: int, stream: int) -> None:
+    for step in steps:
+        step.enqueue(*_memory(step, offsets, given, scratch), stream)
+
+
+def _are_capturable(steps: list[Step], stream: int) -> bool:
+    return all(step.is_capturable(stream) for step in steps)

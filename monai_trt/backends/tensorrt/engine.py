@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ...options import Shape
-from .cuda_graph import Replay
 from .device import on_device
+from .replay import Replay
 from .step import Step
 
 _ALIGNMENT = 256

@@ -4,6 +4,7 @@ A convolution of ours stands in for the first where it gives the image, and for 
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,19 +22,37 @@ _THREADS = 256
 _LONGEST_SUM = 128  # in fp32. Longer ones would lose a variance that is small beside the mean
 
 
+@dataclass(frozen=True)
+class _Tail:
+    """What the last kernel takes in after its norm."""
+
+    result: ir.Value
+    activation: Activation
+    addend: ir.Value | None = None
+    addend_norm: NormNode | None = None  # that gives the addend
+    adds_last: bool = False
+
+
 def place(model: ir.Model) -> None:
     taken: set[ir.Node | None] = set()
     for node in list(model.graph):
-        if node in taken or (norm := fitting_norm(node)) is None:
-            continue
-        if is_marked(node) or _given_moments(norm.source):
-            total, addend = sum_after(node.outputs[0]) if can_be_channels_last(norm.source) else (node.outputs[0], None)
-            second = fitting_norm(addend.producer()) if addend and only_reader(addend) else None
-            if addend and second:
-                taken.add(addend.producer())
-            activation = activation_after(total)
-            edit = editor_at(activation.result)
-            take_over(edit, activation.result, _normalised(edit, norm, second or addend, activation))
+        if node not in taken and (norm := fitting_norm(node)) and (is_marked(node) or _given_moments(norm.source)):
+            tail = _tail(node.outputs[0])
+            if tail.addend and tail.addend_norm:
+                taken.add(tail.addend.producer())
+            edit = editor_at(tail.result)
+            take_over(edit, tail.result, _normalised(edit, norm, tail))
+
+
+def _tail(normed: ir.Value) -> _Tail:
+    activation = activation_after(normed)
+    total, addend = sum_after(activation.result)
+    if addend is None or not can_be_channels_last(normed):
+        return _Tail(activation.result, activation)
+    if activation.result is not normed:
+        return _Tail(total, activation, addend, adds_last=True)
+    activation, second = activation_after(total), fitting_norm(addend.producer()) if only_reader(addend) else None
+    return _Tail(activation.result, activation, addend, second)
 
 
 def fitting_norm(node: ir.Node | None) -> NormNode | None:
@@ -65,22 +84,23 @@ def scale_and_shift(edit: Editor, norm: NormNode, image: ir.Value) -> list[ir.Va
     return outputs
 
 
-def _normalised(edit: Editor, norm: NormNode, addend: NormNode | ir.Value | None, activation: Activation) -> ir.Value:
+def _normalised(edit: Editor, norm: NormNode, tail: _Tail) -> ir.Value:
     (_, channels, *sizes), fits = shape_of(norm.source), can_be_channels_last(norm.source)
     image = (_before_regrouping(norm.source) or norm.source) if fits else _widened(edit, norm.source)
     operands: list[ir.Value | None] = [image, *scale_and_shift(edit, norm, image)]
-    if isinstance(addend, NormNode):
-        operands += [addend.source, *scale_and_shift(edit, addend, addend.source)]
+    if second := tail.addend_norm:
+        operands += [second.source, *scale_and_shift(edit, second, second.source)]
     else:
-        operands += [addend, None, None]
+        operands += [tail.addend, None, None]
     kernel = _over_rows(
         "normalise",
         image,
         CHANNELS=channels,
-        ADDS=addend is not None,
-        SCALES_ADDEND=isinstance(addend, NormNode),
-        SLOPE=activation.slope,
-        SILU=activation.silu,
+        ADDS=tail.addend is not None,
+        ADDS_LAST=tail.adds_last,
+        SCALES_ADDEND=second is not None,
+        SLOPE=tail.activation.slope,
+        SILU=tail.activation.silu,
     )
     result = edit.value(image.dtype, shape_of(norm.source if fits else image))
     add_kernel(edit, kernel, operands, [result])

@@ -1,4 +1,5 @@
-// result = activate(source * scale + shift + addend), where the addend may have a scale and a shift of its own.
+// result = activate(source * scale + shift + addend), where the addend may have a scale and a shift of its own,
+// or with ADDS_LAST, activate(source * scale + shift) + addend.
 // The threads are laid out as in moments.cu. A row holds one voxel, or several if 8 does not divide CHANNELS.
 
 extern "C" __global__ void normalise(const uint4* __restrict__ source, const float* __restrict__ scale,
@@ -13,6 +14,10 @@ extern "C" __global__ void normalise(const uint4* __restrict__ source, const flo
     addend_factor[i] = SCALES_ADDEND ? addend_scale[channel] : 1;
     offset[i] = shift[channel] + (SCALES_ADDEND ? addend_shift[channel] : 0);
   }
+  auto one = [&](float value, float other, int i) {
+    const float early = ADDS && !ADDS_LAST ? other * addend_factor[i] : 0;
+    return activate(value * factor[i] + offset[i] + early, SLOPE, SILU) + (ADDS_LAST ? other : 0);
+  };
 
 #pragma unroll 4
   for (long long row = blockIdx.x * LANES + lane; row < ROWS; row += BLOCKS * LANES) {
@@ -21,8 +26,7 @@ extern "C" __global__ void normalise(const uint4* __restrict__ source, const flo
     for (int i = 0; i < 8; i += 2) {
       Pair& pair = ((Pair*)&values)[i / 2];
       const float2 x = unpack(pair), y = unpack(((Pair*)&others)[i / 2]);
-      pair = pack(activate(x.x * factor[i] + offset[i] + (ADDS ? y.x * addend_factor[i] : 0), SLOPE, SILU),
-                  activate(x.y * factor[i + 1] + offset[i + 1] + (ADDS ? y.y * addend_factor[i + 1] : 0), SLOPE, SILU));
+      pair = pack(one(x.x, y.x, i), one(x.y, y.y, i + 1));
     }
     result[place] = values;
   }
