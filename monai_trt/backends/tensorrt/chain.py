@@ -21,7 +21,7 @@ from .kernels import with_kernels
 from .step import Step
 from .stretch import Stretch
 
-MAGIC = b"monai-trt chain\n"
+MAGIC = b"monai-trt steps\n"
 
 Offsets = dict[str | Step, int]  # in the scratch memory: of each value, and of each step's own scratch
 
