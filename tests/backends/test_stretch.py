@@ -1,8 +1,9 @@
 """When a stretch captures and drops its graph. tests/gpu replays real ones."""
 
-from types import SimpleNamespace
+import weakref
 
 import pytest
+import torch
 
 pytest.importorskip("tensorrt_rtx", reason="needs TensorRT-RTX")
 
@@ -17,13 +18,18 @@ def events(monkeypatch):
     """A digit for a plain run at that address, and c, r and w for a capture, a replay and a wait."""
     events = []
 
+    class Graph:
+        def launch(self, stream):
+            events.append("r")
+
     def capture(enqueue):
         enqueue(RECORDING)
-        return SimpleNamespace(launch=lambda stream: events.append("r"))
+        return Graph()
 
     monkeypatch.setattr(cuda_graph, "capture", capture)
     monkeypatch.setattr(cuda_graph, "is_capturing", lambda stream: stream == CALLERS_CAPTURE)
     monkeypatch.setattr(cuda_graph, "wait_for", lambda stream: events.append("w"))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     return events
 
 
@@ -54,3 +60,16 @@ def test_a_graph_serves_one_address_and_shape(events, addresses, expected):
 @pytest.mark.parametrize("options", [{"stream": CALLERS_CAPTURE}, {"capturable": False}])
 def test_steps_that_cannot_be_captured_are_launched(events, options):
     assert run(events, "11111", **options) == "11111"
+
+
+def test_a_graph_outlives_the_callers_own_capture(events, monkeypatch):
+    stretch = Stretch(lambda scratch, stream: events.append(str(scratch)), lambda stream: True)
+    for _ in range(3):
+        stretch.enqueue(1, STREAM)
+    weakref.finalize(stretch._graph, events.append, "destroyed")
+    events.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        stretch.enqueue(2, CALLERS_CAPTURE)
+    stretch.enqueue(1, STREAM)
+    assert events == ["2", "w", "destroyed", "1"]

@@ -112,14 +112,17 @@ def test_a_chain_is_built_loaded_and_run_on_any_stream(hook, name):
 @pytest.mark.parametrize("name", ["UNet", "activations", "sums"])
 def test_the_inside_of_a_chain_is_replayed_for_new_inputs_and_addresses(hook, name):
     model, x, _ = case(name)
-    model, blockers = hook(model, precision="fp16", dynamic_batchsize=[1, 2, 4]), []
-    for batch in (2, 2, 3):
-        inputs = [rand(batch, *x.shape[1:]) for _ in range(12)]
-        for item in inputs:
-            check(model, item, _tolerance=1e-2)
-        engine = model._trt_compiler.engine
-        assert any(isinstance(piece, Stretch) and piece._graph for piece in engine._step._pieces)
-        blockers.append(torch.empty(engine._scratch_bytes, dtype=torch.uint8, device=DEVICE))  # moves the scratch
+    model, addresses = hook(model, precision="fp16", dynamic_batchsize=[1, 2, 4]), []
+    for batch, stream in [(2, torch.cuda.Stream()), (2, None), (3, None)]:  # each stream has memory of its own
+        with torch.cuda.stream(stream), torch.no_grad():
+            inputs = [rand(batch, *x.shape[1:]) for _ in range(3)]
+            expected = [check(model, item, _tolerance=1e-2) for item in inputs]
+            for turn in range(60):
+                assert_same(model(inputs[turn % 3]), expected[turn % 3], 0)
+        stretches = [piece for piece in model._trt_compiler.engine._step._pieces if isinstance(piece, Stretch)]
+        assert stretches and all(stretch._graph for stretch in stretches)
+        addresses.append(stretches[0]._scratch)
+    assert addresses[0] != addresses[1]
 
     with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         outputs = [model(inputs[0]) for _ in range(20)]

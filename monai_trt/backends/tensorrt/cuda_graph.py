@@ -5,8 +5,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import torch
-
 from ...errors import RunError
 from .device import result_of
 
@@ -47,8 +45,6 @@ def is_capturing(stream: int) -> bool:
 
 
 def wait_for(stream: int) -> None:
-    """Unless the caller is capturing a graph, which a wait would break. Torch has then waited already."""
     from cuda.bindings import driver
 
-    if not torch.cuda.is_current_stream_capturing():
-        result_of(driver.cuStreamSynchronize(stream))
+    result_of(driver.cuStreamSynchronize(stream))

@@ -7,6 +7,8 @@ memory, so a graph for that address needs no buffers of its own and no copies.
 import math
 from collections.abc import Callable
 
+import torch
+
 from . import cuda_graph
 
 _PATIENCE = 2  # calls at one address before a capture. TensorRT cannot capture a first call
@@ -18,6 +20,7 @@ class Stretch:
         self._enqueue, self._is_capturable = enqueue, is_capturable
         self._patience: float = _PATIENCE
         self._graph: cuda_graph.Graph | None = None
+        self._retired: list[cuda_graph.Graph] = []
         self._scratch = self._calls = 0
 
     def enqueue(self, scratch: int, stream: int) -> None:
@@ -37,6 +40,10 @@ class Stretch:
     def forget(self, stream: int) -> None:
         """Before a step gets other shapes or addresses, which its context shares with the graph."""
         if self._graph is not None:
-            cuda_graph.wait_for(stream)
+            self._retired.append(self._graph)
             self._patience = _PATIENCE if self._calls > _PAID_OFF else 2 * self._patience
         self._graph, self._calls = None, 0
+        # A wait, or the end of a graph, would break the caller's own capture. Torch has waited before that.
+        if self._retired and not torch.cuda.is_current_stream_capturing():
+            cuda_graph.wait_for(stream)
+            self._retired.clear()

@@ -16,7 +16,8 @@ class Editor:
 
     def __init__(self, graph: ir.Graph, replaced: ir.Node) -> None:
         self._graph, self._replaced = graph, replaced
-        self._names = (f"{replaced.outputs[0].name}/{index}" for index in count())
+        numbers = graph.meta.setdefault("edits", count())  # a replacement inherits a name, and may be replaced in turn
+        self._names = (f"{replaced.outputs[0].name}/{index}" for index in numbers)
 
     def node(
         self, op_type: str, inputs: Sequence[ir.Value | np.ndarray | None], shape: Sequence[Any], **attributes: Any

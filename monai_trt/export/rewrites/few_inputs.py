@@ -14,7 +14,7 @@ _CHANNELS = 16
 
 
 def rewrite(model: ir.Model) -> int:
-    return replace_nodes(model, _replacement)
+    return replace_nodes(model, _replacement) if own_kernels.can_be_cut(model) else 0
 
 
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:

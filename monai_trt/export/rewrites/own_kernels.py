@@ -13,21 +13,33 @@ ATTENTION_BLOCK = 64  # tokens that the kernel takes at a time
 LEAST_SCORES = 2**30
 LEAST_VOXELS = 10**5
 LEAST_ELEMENTS = {"InstanceNormalization": 2**23, "GroupNormalization": 2**25}
-MOST_PAIRS = 96 * 96
 LEAST_SIDE = 16  # a convolution works on squares of 8 by 8
+_MOST_SAMPLES = 1024  # each gets blocks of its own, which small ones leave idle. CUDA stops at 65,535
 
 
 def rewrite(model: ir.Model) -> int:
-    if next(model.graph.subgraphs(), None) is not None:  # their bodies read values that are not among their inputs
+    if not can_be_cut(model):
         return 0
-    nodes = [node for node in model.graph if _is_large_attention(node) or _is_slim(node) or _is_large_norm(node)]
+    nodes = list(filter(_suits_a_kernel, model.graph))
     for node in nodes:
         node.metadata_props[MARK] = "1"
     return len(nodes)
 
 
+def can_be_cut(model: ir.Model) -> bool:
+    """The bodies of If and Loop read values that are not among their inputs."""
+    return next(model.graph.subgraphs(), None) is None
+
+
 def is_marked(node: ir.Node | None) -> bool:
     return node is not None and MARK in node.metadata_props
+
+
+def _suits_a_kernel(node: ir.Node) -> bool:
+    if not (_is_large_attention(node) or _is_slim(node) or _is_large_norm(node)):
+        return False
+    batch = shape_of(node.inputs[0])[0]
+    return not isinstance(batch, int) or batch <= _MOST_SAMPLES
 
 
 def _is_large_attention(node: ir.Node) -> bool:
@@ -59,7 +71,7 @@ def suits_convolution(image: ir.Value, inputs: int, outputs: int) -> bool:
         inputs % 16 == 0
         and outputs % (8 if outputs < 48 else 16) == 0
         and max(inputs, outputs) <= 128
-        and inputs * outputs <= MOST_PAIRS
+        and inputs * outputs <= 96 * 96
         and len(sizes) == 3
         and min(sizes) >= LEAST_SIDE
         and voxels(image) >= LEAST_VOXELS

@@ -161,3 +161,13 @@ def test_a_single_slope(slope):
 
 def test_a_slope_for_each_channel_is_left():
     assert_left(prelu([[0.1], [0.2], [0.3]]), "single_slope")
+
+
+def test_a_replacement_can_be_replaced():
+    assert_rewritten(convolution((48, 48, 48), 1, 16, batch=1), few_inputs=1, narrow_convolution=1)
+
+
+@pytest.mark.parametrize(("batch", "marks"), [(1024, 1), (2**16, 0)])
+def test_a_huge_batch_stays_in_tensorrt(batch, marks):
+    model = convolution((32, 32), 8, 8, batch=batch)
+    assert apply_rewrites(model, ["own_kernels"]) == {"own_kernels": marks}
