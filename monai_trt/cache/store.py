@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -140,7 +141,10 @@ class Store:
         """Marks a plan as the latest, for eviction and under the name that MONAI's users look for."""
         pointer = entry.path.with_name(f"{self._name}.plan")
         with suppress(OSError):
-            os.utime(entry.manifest_path)
+            try:  # the file system's own clock may not tick between two plans
+                os.utime(entry.manifest_path, ns=(time.time_ns(),) * 2)
+            except PermissionError:  # only its owner may choose the time
+                os.utime(entry.manifest_path)
             if pointer.is_symlink() and self._pattern.fullmatch(os.readlink(pointer)):
                 pointer.unlink()
             pointer.symlink_to(entry.path.name)  # fails on a file that is not ours
