@@ -5,12 +5,14 @@ from collections.abc import Collection
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from .rewrites.matching import has_subgraphs
+
 
 def split_stages(model: ir.Model, hoisted: Collection[str]) -> tuple[ir.Model, ir.Model] | None:
     """The first stage's outputs are inputs of the second. None if there is no such work."""
     graph = model.graph
-    if next(graph.subgraphs(), None) is not None:
-        return None  # a subgraph reads values that are not among its node's inputs
+    if has_subgraphs(graph):
+        return None
     varying = {value for value in graph.inputs if value.name not in hoisted}
     steady = set(graph.inputs) - varying
     for node in graph:

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from ...export.rewrites.matching import is_a, only_reader, shape_of
+from ...export.rewrites.matching import is_a, private_producer, shape_of
 from .kernels import kernel_of
 from .layout import can_be_channels_last, channels_last
 
@@ -59,9 +59,8 @@ def _earliest(graph: ir.Graph) -> dict[ir.Node, int]:
 
 def _shortcut(kernel: ir.Node) -> ir.Node | None:
     """A layer whose image only this kernel reads, and adds. It waits for the kernel's source, which saves memory."""
-    addend = kernel.inputs[-1]
-    is_private = addend is not None and only_reader(addend) and shape_of(addend) == shape_of(kernel.outputs[0])
-    return addend.producer() if addend and is_private and is_a(addend.producer(), "Conv") else None
+    layer = private_producer(addend := kernel.inputs[-1])
+    return layer if is_a(layer, "Conv") and shape_of(addend) == shape_of(kernel.outputs[0]) else None
 
 
 def _repeated(graph: ir.Graph) -> set[ir.Node]:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .editing import Editor, integers, replace_nodes
-from .matching import is_a, only_reader, shape_of
+from .matching import is_a, private_producer, shape_of
 
 _ALIGNMENT = 8
 
@@ -51,7 +51,7 @@ def _padded_keys(edit: Editor, key: ir.Value, extra: int) -> ir.Value:
 
 def _scoring(weights: ir.Value | None) -> list[ir.Node]:
     """A MatMul, Adds and Reshapes, and the Softmax that gives `weights`. The keys must stay last throughout."""
-    softmax = _private_producer(weights)
+    softmax = private_producer(weights)
     if softmax is None or not is_a(softmax, "Softmax") or weights is None or weights.dtype != ir.DataType.FLOAT:
         return []
     shape = shape_of(weights)
@@ -62,7 +62,7 @@ def _scoring(weights: ir.Value | None) -> list[ir.Node]:
     ):
         return []
     nodes = [softmax]
-    while (node := _private_producer(nodes[0].inputs[0])) and is_a(node, "MatMul", "Add", "Reshape"):
+    while (node := private_producer(nodes[0].inputs[0])) and is_a(node, "MatMul", "Add", "Reshape"):
         nodes.insert(0, node)
         if any(shape_of(value)[-1:] != shape[-1:] for value in _holding_keys(node)):
             break
@@ -75,7 +75,3 @@ def _scoring(weights: ir.Value | None) -> list[ir.Node]:
 
 def _holding_keys(node: ir.Node) -> list[ir.Value | None]:
     return [*node.outputs, *(node.inputs if node.op_type == "Add" else ())]
-
-
-def _private_producer(value: ir.Value | None) -> ir.Node | None:
-    return value.producer() if value is not None and only_reader(value) else None

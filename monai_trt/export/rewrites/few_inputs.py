@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from . import own_kernels
 from .editing import Editor, integers, replace_nodes
-from .matching import convolution, shape_of
+from .matching import convolution, has_subgraphs, shape_of
 
 _CHANNELS = 16
 
 
 def rewrite(model: ir.Model) -> int:
-    return replace_nodes(model, _replacement) if own_kernels.can_be_cut(model) else 0
+    return 0 if has_subgraphs(model.graph) else replace_nodes(model, _replacement)
 
 
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:

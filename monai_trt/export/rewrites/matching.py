@@ -51,6 +51,23 @@ def only_reader(value: ir.Value) -> ir.Node | None:
     return value.consumers()[0] if len(value.uses()) == 1 and not value.is_graph_output() else None
 
 
+def private_producer(value: ir.Value | None) -> ir.Node | None:
+    """The node that gives a value with only one reader."""
+    return value.producer() if value is not None and only_reader(value) else None
+
+
+def has_subgraphs(graph: ir.Graph) -> bool:
+    """The bodies of If and Loop read values that are not among their inputs, so such a graph cannot be split."""
+    return next(graph.subgraphs(), None) is not None
+
+
+def unmasked_attention(node: ir.Node) -> list[ir.Value] | None:
+    """The query, key and value, if the node has no other input and only its first output is used."""
+    given = [value for value in node.inputs if value is not None]
+    extras = any(extra.uses() or extra.is_graph_output() for extra in node.outputs[1:])
+    return given if is_a(node, "Attention") and len(given) == 3 and not extras else None
+
+
 def convolution(
     node: ir.Node, op_type: str, *, kernel: int, stride: int, padding: int, output_padding: int = 0
 ) -> ConvolutionNode | None:
@@ -131,10 +148,15 @@ def upsampled_convolution(node: ir.Node, mode: str) -> ConvolutionNode | None:
     return None if found is None else replace(found, source=source)
 
 
+def samples(value: ir.Value | None) -> int:
+    """A dynamic batch counts as 1."""
+    batch = shape_of(value)[0]
+    return batch if isinstance(batch, int) else 1
+
+
 def voxels(image: ir.Value) -> int:
-    """Of the whole batch. A dynamic one counts as 1."""
-    batch, _, *sizes = shape_of(image)
-    return math.prod(sizes) * (batch if isinstance(batch, int) else 1)
+    """Of all samples."""
+    return samples(image) * math.prod(shape_of(image)[2:])
 
 
 def is_fused_into_output(value: ir.Value) -> bool:

@@ -1,10 +1,8 @@
 """Marks the nodes for which a kernel of ours is faster. Later rewrites leave them, and the backend replaces them."""
 
-import math
-
 import onnx_ir as ir
 
-from .matching import convolution, is_a, normalisation, shape_of, voxels
+from .matching import convolution, has_subgraphs, normalisation, samples, shape_of, unmasked_attention, voxels
 
 MARK = "monai_trt.kernel"
 ATTENTION_BLOCK = 64  # tokens that the kernel takes at a time
@@ -18,7 +16,7 @@ _MOST_SAMPLES = 1024  # each gets blocks of its own, which small ones leave idle
 
 
 def rewrite(model: ir.Model) -> int:
-    if not can_be_cut(model):
+    if has_subgraphs(model.graph):
         return 0
     nodes = list(filter(_suits_a_kernel, model.graph))
     for node in nodes:
@@ -26,36 +24,27 @@ def rewrite(model: ir.Model) -> int:
     return len(nodes)
 
 
-def can_be_cut(model: ir.Model) -> bool:
-    """The bodies of If and Loop read values that are not among their inputs."""
-    return next(model.graph.subgraphs(), None) is None
-
-
 def is_marked(node: ir.Node | None) -> bool:
     return node is not None and MARK in node.metadata_props
 
 
 def _suits_a_kernel(node: ir.Node) -> bool:
-    if not (_is_large_attention(node) or _is_slim(node) or _is_large_norm(node)):
-        return False
-    batch = shape_of(node.inputs[0])[0]
-    return not isinstance(batch, int) or batch <= _MOST_SAMPLES
+    fits = _is_large_attention(node) or _is_slim(node) or _is_large_norm(node)
+    return fits and samples(node.inputs[0]) <= _MOST_SAMPLES
 
 
 def _is_large_attention(node: ir.Node) -> bool:
-    given = [shape_of(value) for value in node.inputs if value is not None]
-    if not is_a(node, "Attention") or len(given) != 3:
+    if (given := unmasked_attention(node)) is None:
         return False
-    query, key, value = given
+    query, key, value = map(shape_of, given)
     return (
-        all(len(shape) == 4 and all(isinstance(size, int) for size in shape[1:]) for shape in given)
+        all(len(shape) == 4 and all(isinstance(size, int) for size in shape[1:]) for shape in (query, key, value))
         and not any(attribute.value for name, attribute in node.attributes.items() if name != "scale")
         and node.attributes.get_float("scale", 1.0) > 0
-        and not any(extra.uses() or extra.is_graph_output() for extra in node.outputs[1:])
         and key == value == [*query[:2], key[2], query[3]]
         and query[3] in (32, 64)
         and query[2] % ATTENTION_BLOCK == key[2] % ATTENTION_BLOCK == 0
-        and math.prod(size for size in query[:3] if isinstance(size, int)) * key[2] >= LEAST_SCORES
+        and samples(given[0]) * query[1] * query[2] * key[2] >= LEAST_SCORES
     )
 
 

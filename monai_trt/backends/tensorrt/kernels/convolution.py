@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ....export.rewrites.editing import Editor
-from ....export.rewrites.matching import ConvolutionNode, NormNode, convolution, only_reader, shape_of
+from ....export.rewrites.matching import ConvolutionNode, NormNode, convolution, private_producer, samples, shape_of
 from ....export.rewrites.own_kernels import is_marked
 from .neighbours import Activation, activation_after, sum_after
 from .nodes import HALVES, Kernel, add_kernel, editor_at, take_over
@@ -31,7 +31,7 @@ def _fused(edit: Editor, found: ConvolutionNode, addend: ir.Value | None, gives_
     (batch, inputs, *sizes), outputs, dtype = shape_of(found.source), len(found.weight), found.source.dtype
     tile, groups, shared_bytes = _tiling(inputs, outputs)
     norm, activation = _norm_before(found.source, outputs // tile)
-    blocks = _blocks(outputs // tile * (batch if isinstance(batch, int) else 1))
+    blocks = _blocks(outputs // tile * samples(found.source))
     cubin = compiled(
         "convolution",
         **dict(zip(["DEPTH", "HEIGHT", "WIDTH"], sizes, strict=True)),
@@ -60,7 +60,7 @@ def _fused(edit: Editor, found: ConvolutionNode, addend: ir.Value | None, gives_
 
 def _norm_before(source: ir.Value, tiles: int) -> tuple[NormNode | None, Activation]:
     """A norm and its activation, if only the convolution reads their result."""
-    producer = source.producer() if only_reader(source) and tiles <= _MOST_TILES else None
+    producer = private_producer(source) if tiles <= _MOST_TILES else None
     for node in [producer, *producer.predecessors()] if producer else []:
         if (norm := fitting_norm(node)) and (activation := activation_after(node.outputs[0])).result is source:
             return norm, activation

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ....export.rewrites.editing import Editor
-from ....export.rewrites.matching import NormNode, is_a, is_image, normalisation, only_reader, shape_of
+from ....export.rewrites.matching import NormNode, is_a, is_image, normalisation, private_producer, samples, shape_of
 from ....export.rewrites.own_kernels import is_marked
 from ..layout import can_be_channels_last
 from .neighbours import Activation, activation_after, sum_after
@@ -51,7 +51,7 @@ def _tail(normed: ir.Value) -> _Tail:
         return _Tail(activation.result, activation)
     if activation.result is not normed:
         return _Tail(total, activation, addend, adds_last=True)
-    activation, second = activation_after(total), fitting_norm(addend.producer()) if only_reader(addend) else None
+    activation, second = activation_after(total), fitting_norm(private_producer(addend))
     return _Tail(activation.result, activation, addend, second)
 
 
@@ -140,10 +140,10 @@ def _moments(edit: Editor, image: ir.Value, channels: int) -> ir.Value:
 
 
 def _over_rows(function: str, image: ir.Value, **macros: Any) -> Kernel:
-    batch, row, *sizes = shape_of(image)
+    _, row, *sizes = shape_of(image)
     chunks, rows = row // 8, math.prod(sizes)
     lanes = _THREADS // chunks
-    filling = 4 * multiprocessors() / (batch if isinstance(batch, int) else 1)
+    filling = 4 * multiprocessors() / samples(image)
     blocks = math.ceil(max(min(filling, rows / lanes), rows / lanes / _LONGEST_SUM))
     cubin = compiled(function, HALF=HALVES[image.dtype], CHUNKS=chunks, LANES=lanes, ROWS=rows, BLOCKS=blocks, **macros)
     return Kernel(function, (blocks, 1), chunks * lanes, 0, cubin)
