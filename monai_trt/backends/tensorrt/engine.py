@@ -32,8 +32,13 @@ class TrtEngine:
         self._output_shapes: list[Shape] = []
         self._scratch_bytes = 0
         self._replay: Replay | None = None
+        self._may_have_compiled = True
 
     def new_kernels(self) -> bytes | None:
+        """Asked after every call, though only a load or new shapes compile any."""
+        if not self._may_have_compiled:
+            return None
+        self._may_have_compiled = False
         with on_device(self._device):
             return self._step.new_kernels()
 
@@ -56,7 +61,7 @@ class TrtEngine:
         feeds = [_bindable(inputs[name], step.dtypes[name]) for name in step.inputs]
         shapes: list[Shape] = [feed.shape for feed in feeds]
         if (profile, shapes) != self._setting:
-            self._setting = None
+            self._setting, self._may_have_compiled = None, True
             self._drop_replay()  # a graph holds the old shapes
             self._output_shapes, self._scratch_bytes = step.configure(profile, shapes, self._stream.cuda_stream)
             self._setting = profile, shapes
