@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from monai_trt import release
+from monai_trt import blame, release
 from monai_trt.backends import choose_backend
 from monai_trt.export import Precision, lowered
 from monai_trt.export.rewrites import REWRITES
@@ -58,6 +58,44 @@ def test_rounding_is_repaired_from_the_cheapest_layers_up():
     session = onnxruntime.InferenceSession(ir.to_proto(cheap).SerializeToString(), providers=["CPUExecutionProvider"])
     result = session.run(["output_0"], {"input": x.cpu().numpy()})[0]
     assert relative_error(torch.from_numpy(result), model(x)) < 5e-3
+
+
+class Branches(nn.Module):
+    """Three products of one cost, of which one counts most."""
+
+    def __init__(self, loudest):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(8, 8, 3) for _ in range(3))
+        self.gains = [1.0 if index == loudest else 0.05 for index in range(3)]
+
+    def forward(self, x):
+        total = sum(gain * conv(x).tanh() for gain, conv in zip(self.gains, self.convs, strict=True))
+        return {"total": total, "again": total}
+
+
+@pytest.mark.parametrize("loudest", range(3))
+def test_the_layer_with_most_influence_is_repaired_first(loudest):
+    model = Branches(loudest)
+    graph, call = export(model, {"x": rand(1, 8, 16, 16)}, "fp32")
+    before = torch.get_rng_state(), [weight.clone() for weight in model.parameters()]
+    first = next(repairs(graph.model.graph, "fp16", 0.03, model, call))
+    assert [name.partition("/")[0] for name in first.widened] == [f"convs.{loudest}"]
+    torch.testing.assert_close((torch.get_rng_state(), list(model.parameters())), before, rtol=0, atol=0)
+
+    influence = blame.influence(model, call, ["", "convs", "convs.0", "convs.1", "convs.2"])
+    assert influence.keys() == {"convs.0", "convs.1", "convs.2"}
+    assert 10 < influence.pop(f"convs.{loudest}") / max(influence.values()) < 40
+
+
+def test_without_memory_to_measure_influence_the_smallest_results_go_first(monkeypatch):
+    def exhausted(*args):
+        raise torch.OutOfMemoryError
+
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.MaxPool2d(4), nn.Conv2d(8, 8, 3))
+    graph, call = export(model, {"input": rand(1, 8, 32, 32)}, "fp32")
+    monkeypatch.setattr(blame, "_run", exhausted)
+    first = next(repairs(graph.model.graph, "fp16", 0.03, model, call))
+    assert types_of_products(lowered(graph.model, first)) == ["FLOAT16", "FLOAT"]
 
 
 @needs_gpu
