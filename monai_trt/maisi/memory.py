@@ -1,6 +1,7 @@
 """`--max-memory`: an estimate of what a volume needs, and a cap that holds torch to it."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -39,6 +40,20 @@ def capped(device: torch.device, gb: float | None) -> Iterator[None]:
     share = (gb - _OUTSIDE_TORCH_GB) * 1e9 / torch.cuda.get_device_properties(device).total_memory
     torch.cuda.set_per_process_memory_fraction(min(share, before), device)
     try:
-        yield
+        with _large_blocks_whole():
+            yield
     finally:
         torch.cuda.set_per_process_memory_fraction(before, device)
+
+
+@contextmanager
+def _large_blocks_whole() -> Iterator[None]:
+    """A mask cut from an engine's freed scratch memory would hold all of that block, and the next would not fit."""
+    if os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF"):
+        yield
+        return
+    torch._C._accelerator_setAllocatorSettings("max_split_size_mb:256")
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings("")

@@ -117,14 +117,17 @@ def test_the_inside_of_a_chain_is_replayed_for_new_inputs_and_addresses(hook, na
         with torch.cuda.stream(stream), torch.no_grad():
             inputs = [rand(batch, *x.shape[1:]) for _ in range(3)]
             expected = [check(model, item, _tolerance=1e-2) for item in inputs]
-            for turn in range(90):
+            for turn in range(60):
                 assert_same(model(inputs[turn % 3]), expected[turn % 3], 0)
-                if turn == 40:  # the scratch memory may come back at the same address, from another allocation
-                    torch.cuda.empty_cache()
         stretches = [piece for piece in model._trt_compiler.engine._step._pieces if isinstance(piece, Stretch)]
         assert stretches and all(stretch._graph for stretch in stretches)
         addresses.append(stretches[0]._scratch)
     assert addresses[0] != addresses[1]
+
+    for _ in range(5):
+        torch.cuda.empty_cache()  # the scratch memory may come back at the same address, from another allocation
+        with torch.no_grad():
+            assert_same(model(inputs[2]), expected[2], 0)
 
     with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         outputs = [model(inputs[0]) for _ in range(20)]

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from monai_trt import release, trt_compile
+from monai_trt.maisi.memory import capped
 from tests.helpers import check, needs_gpu, rand
 
 pytestmark = needs_gpu
@@ -51,3 +52,19 @@ def test_engines_share_scratch_memory_and_give_it_back(tmp_path, use_cuda_graph)
     release(models)
     gc.collect()
     assert torch.cuda.memory_allocated() - start < 2**12
+
+
+def test_under_a_cap_a_small_tensor_does_not_hold_a_large_block(monkeypatch):
+    def gigabytes(count):
+        return torch.empty(int(count * 1e9), dtype=torch.uint8, device="cuda")
+
+    def small_between_large():
+        torch.cuda.empty_cache()
+        with capped(torch.device("cuda", 0), 2 + torch.cuda.memory_reserved() / 1e9 + 2.5):
+            gigabytes(1.5)
+            return gigabytes(0.3), gigabytes(2)
+
+    small_between_large()
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "garbage_collection_threshold:0.9")  # which leaves the allocator alone
+    with pytest.raises(torch.OutOfMemoryError):
+        small_between_large()
