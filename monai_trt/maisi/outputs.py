@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import xxhash
-from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from monai_trt import __version__, status
 from monai_trt.maisi.anatomy_sizes import complete_sizes
+from monai_trt.maisi.errors import MaisiError
 from monai_trt.maisi.ownership import REPORT, STAMP, sample_files
 from monai_trt.maisi.preview import draw_preview
+from monai_trt.maisi.receipt import Receipt
 from monai_trt.maisi.sampler import Sampler, Volume
 from monai_trt.maisi.tiling import image_tiling, mask_tiling
-from monai_trt.maisi.writing import read_description, remove_partial_files, whole, write_volume
+from monai_trt.maisi.writing import remove_partial_files, whole, write_volume
 
 Record = dict[str, Any]
 
@@ -47,15 +48,20 @@ class Outputs:
         """The sample's record, if all its files are there, whole, and made as this run would make them."""
         files, masks = self.files(seed), self._sampler.masks
         wanted, mask = self._stamp(seed, *masks.digest_and_size(seed)), masks.file(seed)
-        try:
-            with Image.open(files.pop("preview")) as preview:
-                preview.verify()
-                receipt = json.loads(preview.info["Receipt"])
-            found = {kind: [read_description(file), file.stat().st_size] for kind, file in files.items()}
-            ours = found == receipt["files"] and all(stamp == wanted for stamp, _ in found.values())
-            return receipt["record"] | {"mask": mask and str(mask)} if ours else None
-        except Exception:  # a missing, damaged or foreign file can fail in any layer of a reader
-            return None
+        receipt = Receipt.read(files.pop("preview"))
+        if receipt and all(receipt.vouches_for(kind, file, wanted) for kind, file in files.items()):
+            return receipt.record | {"mask": mask and str(mask)}
+        return None
+
+    def check_unedited(self, seeds: Iterable[int]) -> None:
+        for files in (sample_files(self.folder, seed) for seed in seeds):
+            receipt = Receipt.read(files.pop("preview"))
+            for kind, file in files.items():
+                if receipt and receipt.is_edited(kind, file):
+                    raise MaisiError(
+                        f"{file} was changed after monai-trt wrote it, and this run would remove it. "
+                        "Move it, or choose another --output"
+                    )
 
     def tidy(self, seeds: Iterable[int]) -> None:
         remove_partial_files(self.folder, {file.name for seed in seeds for file in self.files(seed).values()})
@@ -71,22 +77,22 @@ class Outputs:
                 if voxels is not None:
                     stream = stack.enter_context(whole(files[kind]))
                     write_volume(stream, voxels, volume.affine, stamp)
-                    written[kind] = [stamp, stream.tell()]
+                    written[kind] = stamp, stream.tell()
             lasting = {key: value for key, value in record.items() if key != "seconds"}
-            self._write_preview(preview, volume, {"files": written, "record": lasting})
+            self._write_preview(preview, volume, Receipt(written, lasting))
             # Another run's report, image and label must never pass for ours, even if this process is killed.
             earlier = sample_files(self.folder, seed)
             for file in (self.folder / REPORT, earlier["image"], earlier["label"]):
                 file.unlink(missing_ok=True)
         return record
 
-    def _write_preview(self, stream: BinaryIO, volume: Volume, receipt: dict[str, Any]) -> None:
+    def _write_preview(self, stream: BinaryIO, volume: Volume, receipt: Receipt) -> None:
         job = self._sampler.job
         caption = f"Synthetic {'CT' if job.modality.is_ct else 'MR'} from MAISI {Path(job.settings.model).stem}"
         caption += f", seed {volume.record['seed']}{_WARNINGS[self._sampler.networks.origin]}"
         info = PngInfo()
         info.add_text("Description", caption)
-        info.add_text("Receipt", json.dumps(receipt))
+        receipt.add_to(info)
         draw_preview(volume, job.modality.window, caption).save(stream, "PNG", pnginfo=info, compress_level=1)
 
     def _stamp(self, seed: int, mask_digest: str | None, size: Sequence[int]) -> str:

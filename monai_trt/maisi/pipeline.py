@@ -42,14 +42,16 @@ def generate(sampler: Sampler, output: PathLike, *, seed: int = 0, samples: int 
     started, team, watch = time.perf_counter(), Team(), Stopwatch(sampler.device)
     seeds = team.share(range(seed, seed + samples))
     with watch.timing("load"):
-        with team.all_or_none():
+        with team.all_or_none("files"):
             check_replaceable(Path(output), seeds, sampler.masks.paths)
             sampler.masks.check(seeds or [seed])
-        sampler.check(seeds or [seed])
-        make_folder(Path(output))
-        outputs = Outputs(Path(output), sampler)
-        records = [record | {"skipped": True, "seconds": {}} for record in map(outputs.finished, seeds) if record]
-    remaining = sorted(set(seeds) - {record["seed"] for record in records})
+        with team.all_or_none("samples"):
+            sampler.check(seeds or [seed])
+            make_folder(Path(output))
+            outputs = Outputs(Path(output), sampler)
+            records = [record | {"skipped": True, "seconds": {}} for record in map(outputs.finished, seeds) if record]
+            remaining = sorted(set(seeds) - {record["seed"] for record in records})
+            outputs.check_unedited(remaining)
     _announce(sampler, outputs, remaining, len(records), leads=team.rank == 0)
 
     def own_report() -> dict[str, Any]:

@@ -32,12 +32,12 @@ class Team:
         return seeds[self.rank :: self.size]
 
     @contextmanager
-    def all_or_none(self) -> Iterator[None]:
+    def all_or_none(self, stage: str) -> Iterator[None]:
         """No process gets past this block unless all do."""
         if self.size == 1:
             yield
             return
-        keys = [f"{self._prefix}/verdict/{rank}" for rank in range(self.size)]
+        keys = [f"{self._prefix}/{stage}/{rank}" for rank in range(self.size)]
         try:
             yield
         except Exception as error:

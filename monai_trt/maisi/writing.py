@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import nibabel as nib
 import numpy as np
-from isal import igzip, igzip_threaded
+from isal import igzip_threaded
 
 from monai_trt.maisi.errors import MaisiError
 
@@ -43,11 +43,6 @@ def write_volume(stream: BinaryIO, voxels: np.ndarray, affine: np.ndarray, descr
     with igzip_threaded.open(stream, "wb", compresslevel=1, threads=_THREADS) as packed:
         packed.write(header.getvalue())
         packed.write(voxels.ravel("F").view(np.uint8).data)
-
-
-def read_description(file: Path) -> str:
-    with igzip.open(file) as stream:
-        return nib.Nifti1Header(stream.read(nib.Nifti1Header.sizeof_hdr))["descrip"].item().decode()
 
 
 def write_json(file: Path, content: Any) -> None:

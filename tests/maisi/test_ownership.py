@@ -1,5 +1,7 @@
 import gzip
 
+import nibabel as nib
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -42,6 +44,21 @@ def test_a_mask_is_never_replaced_even_if_we_wrote_it(sampler, tmp_path):
         with pytest.raises(MaisiError, match=message):
             generate(sampler(mask=mask), out)
     generate(sampler(mask=link), out, seed=1)
+
+
+@pytest.mark.parametrize("name", ["label_0.nii.gz", "image_0.nii.gz"])
+def test_an_edited_volume_is_kept(sampler, tmp_path, name):
+    generate(sampler(), out := tmp_path / "out")
+    volume = nib.load(out / name)
+    voxels = np.array(volume.dataobj)
+    voxels[:4, :4] = 26
+    nib.Nifti1Image(voxels, volume.affine, volume.header).to_filename(out / name)
+
+    assert [sample["skipped"] for sample in generate(sampler(), out, samples=2)["samples"]] == [True, False]
+    for other in ({"steps": 1}, {"image_only": True}):
+        with pytest.raises(MaisiError, match=f"{name} was changed.*Move it"):
+            generate(sampler(**other), out)
+    np.testing.assert_array_equal(nib.load(out / name).dataobj, voxels)
 
 
 @pytest.mark.parametrize("kept", [0, 40, -20])
