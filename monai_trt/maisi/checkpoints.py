@@ -3,6 +3,7 @@
 import logging
 import math
 import pickle
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from monai_trt.maisi.errors import MaisiError, first_line
 logger = logging.getLogger(__name__)
 
 _LFS_POINTER = b"version https://git-lfs"
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # DistributedDataParallel and torch.compile save under these
 
 
 def load_unet(unet: nn.Module, file: Path) -> float:
@@ -101,8 +103,7 @@ def _load(network: nn.Module, state: Any, file: Path, inherited: Mapping[str, to
     if not isinstance(state, Mapping):
         raise MaisiError(f"{file} holds a {type(state).__name__} where a dict of weights belongs")
     wanted = network.state_dict()
-    # DistributedDataParallel saves its network under this prefix.
-    state = {key if key in wanted else str(key).removeprefix("module."): value for key, value in state.items()}
+    state = {key if key in wanted else _WRAPPERS.sub("", str(key)): value for key, value in state.items()}
     given = {**(inherited or {}), **state}
     for key, tensor in wanted.items():
         if not isinstance(given.get(key), torch.Tensor):
@@ -116,6 +117,6 @@ def _load(network: nn.Module, state: Any, file: Path, inherited: Mapping[str, to
 
     # NVIDIA's scripts pass over both of these in silence, so the published files may rely on that.
     if unused := [key for key in state if key not in wanted]:
-        logger.warning("%s has %d entries that the network does not use, such as %s", file, len(unused), unused[0])
+        logger.warning("%s has entries that the network does not use: %d, such as %s", file, len(unused), unused[0])
     if borrowed := [key for key in wanted if key not in state]:
-        logger.warning("%s lacks %d entries, such as %s: they come from the UNet", file, len(borrowed), borrowed[0])
+        logger.warning("%s lacks entries, which come from the UNet: %d, such as %s", file, len(borrowed), borrowed[0])

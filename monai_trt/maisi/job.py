@@ -1,6 +1,5 @@
 """What the user asked for, checked and completed before anything is built."""
 
-import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -105,7 +104,8 @@ def _check_numbers(settings: Settings, definition: Definition) -> None:
     check_range("--guidance", settings.guidance or 0, 0, 100)
     check_range("--retries", settings.retries or 0, 0, 100)
     check_range("--overlap", settings.overlap or 0, 0, 0.9)
-    check_range("--max-memory", settings.max_memory or 0, 0, math.inf)
+    if settings.max_memory is not None and not settings.max_memory > 0:
+        raise MaisiError(f"--max-memory must be a positive number of GB, not {settings.max_memory}")
     if settings.size:
         check_size(definition, settings.size)
     if settings.tile and min(settings.tile) < 1:

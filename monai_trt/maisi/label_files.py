@@ -13,6 +13,7 @@ from monai_trt.maisi.errors import MaisiError, first_line
 from monai_trt.maisi.labels import LabelMap
 
 _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
+_ROUNDING = 0.005  # nibabel stores floats in an int16 file with a scale, which leaves labels up to 0.004 off
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,12 @@ def read_label_file(file: Path) -> LabelFile:
     except Exception as error:  # a damaged file can fail in any layer of the reader
         raise MaisiError(f"cannot read the mask {file} as .nii or .nii.gz: {first_line(error)}") from error
 
-    _check_voxels(voxels, file)
+    voxels = _labels(voxels, file)
     affine = np.diag([unit, unit, unit, 1.0]) @ image.affine
     if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
         raise MaisiError(f"the mask {file} has an affine that gives it no orientation")
 
-    upright = nib.as_closest_canonical(nib.Nifti1Image(voxels.reshape(voxels.shape[:3]).astype(np.uint8), affine))
+    upright = nib.as_closest_canonical(nib.Nifti1Image(voxels.reshape(voxels.shape[:3]), affine))
     labels = LabelMap(np.asarray(upright.dataobj).copy(), upright.affine, xxhash.xxh3_128_hexdigest(content))
     return LabelFile(labels, _doubts(image.header, labels))
 
@@ -54,21 +55,28 @@ def _parse(content: bytes) -> nib.Nifti1Image:
     raise ValueError("it has no NIfTI header" if content else "it is empty")
 
 
-def _check_voxels(voxels: np.ndarray, file: Path) -> None:
+def _labels(voxels: np.ndarray, file: Path) -> np.ndarray:
     if voxels.ndim < 3 or voxels.size == 0 or any(length != 1 for length in voxels.shape[3:]):
         raise MaisiError(f"the mask {file} has shape {voxels.shape}, but must be one 3D volume")
     if voxels.dtype.kind not in "iuf":
         raise MaisiError(f"the mask {file} holds colours or complex numbers. Store its labels as integers")
-    if voxels.dtype.kind == "f" and (odd := voxels != voxels.round()).any():
-        example = voxels.flat[odd.argmax()]
-        if np.isnan(example):
-            raise MaisiError(f"the mask {file} holds NaN, which is no label. Set those voxels to 0, the background")
+    low, high = voxels.min(), voxels.max()
+    if np.isnan(low):
+        raise MaisiError(f"the mask {file} holds NaN, which is no label. Set those voxels to 0, the background")
+    if low < -_ROUNDING or high > 255 + _ROUNDING:
         raise MaisiError(
-            f"the mask {file} holds values that are not whole numbers, such as {example!s}. "
-            "If it is a label map that was interpolated, resample the original with nearest neighbours"
+            f"the mask {file} holds {low:g} to {high:g}, but labels go from 0 to 255. Give a label map, not an image"
         )
-    if voxels.min() < 0 or voxels.max() > 255:
-        raise MaisiError(f"the mask {file} holds {voxels.min():g} to {voxels.max():g}, but labels go from 0 to 255")
+    if voxels.dtype.kind != "f":
+        return voxels.astype(np.uint8)
+    labels = voxels.round().astype(np.uint8)
+    if (odd := abs(voxels - labels) > _ROUNDING).any():
+        raise MaisiError(
+            f"the mask {file} holds values that are not whole numbers, such as {voxels.flat[odd.argmax()]!s}. "
+            "If it was interpolated, resample the original with nearest neighbours. "
+            "If it was saved with a scale factor, save the original as integers"
+        )
+    return labels
 
 
 def _doubts(header: nib.Nifti1Header, labels: LabelMap) -> list[str]:

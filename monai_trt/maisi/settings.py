@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from monai_trt.maisi.errors import look_up
-from monai_trt.maisi.values import integer, named_numbers, number, plain, several, three
+from monai_trt.maisi.values import integer, named_numbers, number, path, plain, several, switch, three
 
 PathLike = str | os.PathLike[str]
 
@@ -16,6 +16,8 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("guidance", "overlap", "max_memory"), number),
     **dict.fromkeys(("size", "tile"), partial(three, kind=int)),
     **dict.fromkeys(("anatomy", "region"), several),
+    **dict.fromkeys(("download", "image_only", "eager"), switch),
+    **dict.fromkeys(("model", "weights", "mask", "cache"), path),
     "spacing": partial(three, kind=float),
     "anatomy_size": named_numbers,
 }

@@ -51,6 +51,6 @@ def choose_tiling(definition: Definition, settings: Settings, size: Sequence[int
         if settings.max_memory is None or needed <= settings.max_memory:
             return Tiling(tile, overlap if settings.overlap is None else settings.overlap)
     raise MaisiError(
-        f"{format_size(size)} voxels in tiles of {format_size(tile)} need about {math.ceil(needed)} GB. "
+        f"{format_size(size)} voxels in tiles of {format_size(tile)} need about {math.ceil(needed)} GB on a GPU. "
         f"Raise --max-memory, or choose a smaller {'--tile' if settings.tile else '--size'}"
     )

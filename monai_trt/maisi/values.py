@@ -1,5 +1,6 @@
 """A caller's values as plain Python ones, whether they came as those, from NumPy or from torch."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,19 @@ def number(flag: str, value: Any) -> float:
     if not isinstance(value := plain(value), int | float):
         raise MaisiError(f"{flag} takes a number, not {value!r}")
     return float(value)
+
+
+def switch(flag: str, value: Any) -> bool:
+    """A bundle's override gives one as text."""
+    if (text := str(plain(value)).lower()) not in ("true", "1", "yes", "false", "0", "no"):
+        raise MaisiError(f"{flag} takes true or false, not {value!r}")
+    return text in ("true", "1", "yes")
+
+
+def path(flag: str, value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike):
+        raise MaisiError(f"{flag} takes a path, not a value of type {type(value).__name__}")
+    return value
 
 
 def three(flag: str, value: Any, kind: type[int] | type[float]) -> tuple[Any, ...]:

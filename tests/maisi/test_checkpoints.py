@@ -58,7 +58,7 @@ def test_the_controlnet_inherits_from_the_unet_and_says_so(files, load, caplog):
     state["stray"] = state.pop("conv_in.conv.weight")
     networks = load(files)
     assert torch.equal(networks.controlnet.conv_in.conv.weight, networks.diffusion_unet.conv_in.conv.weight)
-    assert "conv_in.conv.weight: they come from the UNet" in caplog.text
+    assert "come from the UNet: 1, such as conv_in.conv.weight" in caplog.text
     assert "does not use, such as stray" in caplog.text
 
 
@@ -84,7 +84,8 @@ def test_a_bad_checkpoint_is_refused_with_the_cause(files, load, damage, message
         load(files)
 
 
-def test_weights_saved_from_distributed_training_load(files, load):
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "_orig_mod.module."])
+def test_weights_saved_from_distributed_or_compiled_training_load(files, load, prefix):
     state = files[CONTROLNET]["controlnet_state_dict"]
-    files[CONTROLNET]["controlnet_state_dict"] = {f"module.{key}": weight for key, weight in state.items()}
+    files[CONTROLNET]["controlnet_state_dict"] = {prefix + key: weight for key, weight in state.items()}
     torch.testing.assert_close(load(files).controlnet.state_dict(), state)

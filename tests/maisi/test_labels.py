@@ -27,6 +27,15 @@ def test_how_a_mask_is_stored_does_not_matter(tmp_path, orientation, name, dtype
     assert labels.spacing == pytest.approx((1, 2, 3))
 
 
+@pytest.mark.parametrize("dtype", ["i2", "u2", "i4"])
+@pytest.mark.parametrize("largest", [7, 132, 200, 255])
+def test_floats_that_nibabel_scaled_into_an_integer_file_are_read(tmp_path, dtype, largest):
+    voxels = np.arange(256).clip(max=largest).reshape(4, 8, 8)
+    nib.Nifti1Image(voxels.astype(float), np.eye(4), dtype=dtype).to_filename(tmp_path / "m.nii")
+    assert nib.load(tmp_path / "m.nii").dataobj.slope != 1
+    np.testing.assert_array_equal(read_label_file(tmp_path / "m.nii").labels.voxels, voxels)
+
+
 def test_metres_become_millimetres(tmp_path):
     image = nib.Nifti1Image(VOXELS, np.diag([0.001, 0.002, 0.003, 1]))
     image.header.set_xyzt_units("meter")
@@ -40,6 +49,8 @@ def test_metres_become_millimetres(tmp_path):
         ((2, 2, 2), 1.5, "such as 1.5.*nearest neighbours"),
         ((2, 2, 2), np.nan, "NaN.*to 0"),
         ((2, 2, 2), -1.0, "0 to 255"),
+        ((2, 2, 2), -999.5, "not an image"),
+        ((2, 2, 2), np.inf, "0 to 255"),
         ((2, 2, 2), 256.0, "0 to 255"),
         ((2, 2, 2, 2), 1.0, "one 3D volume"),
         ((2, 2), 1.0, "one 3D volume"),

@@ -206,3 +206,22 @@ def test_numpy_values_do_what_pythons_do(sampler, tmp_path):
 def test_a_value_of_the_wrong_type_names_its_flag(sampler, setting):
     with pytest.raises(MaisiError, match=f"--{next(iter(setting)).replace('_', '-')} takes"):
         sampler(**setting)
+
+
+@pytest.mark.parametrize(("given", "meant"), [("false", False), ("True", True), (0, False), (np.True_, True)])
+def test_a_switch_may_be_text(sampler, given, meant):
+    assert (sampler(image_only=given).sample().label is None) == meant
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"download": "never"}, "--download takes true or false"),
+        ({"mask": np.zeros((8, 8, 8))}, "--mask takes a path.*ndarray"),
+        ({"weights": ["a", "b"]}, "--weights takes a path"),
+        ({"max_memory": -1}, "positive number of GB"),
+    ],
+)
+def test_a_setting_of_the_wrong_kind_is_refused(sampler, settings, message):
+    with pytest.raises(MaisiError, match=message):
+        sampler(**settings)
