@@ -25,8 +25,8 @@ def parts_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modu
 
 
 def _is_trivial(module: nn.Module) -> bool:
-    is_leaf = next(module.children(), None) is None and next(module.parameters(), None) is None
-    return is_leaf and type(module).__module__.startswith("torch.nn.")
+    has_weights = next(module.parameters(), None) is not None and not isinstance(module, nn.PReLU)
+    return next(module.children(), None) is None and not has_weights and type(module).__module__.startswith("torch.nn.")
 
 
 def find_calls(module: nn.Module, call: Call, hooks: Mapping[str, Any]) -> list[tuple[Any, Call]]:

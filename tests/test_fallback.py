@@ -7,6 +7,7 @@ from torch import nn
 
 from monai_trt import BuildError, ExportError, TrtCompileError, prepare, status, uncompile
 from monai_trt.backends import choose_backend
+from monai_trt.discovery import parts_of
 from tests.helpers import DEVICE, Net, assert_same, check, needs_gpu, rand, record, unhooked, warnings_in
 
 PARTS = {
@@ -23,6 +24,11 @@ class Chain(nn.Module):
 
     def forward(self, x):
         return self.blocks[1](self.blocks[0](self.activation(self.stem(x))))
+
+
+def test_lone_activations_are_no_parts():
+    model = nn.Sequential(nn.ReLU(), nn.PReLU(), nn.MaxPool1d(2), nn.Linear(2, 2))
+    assert [name for name, _ in parts_of(model)] == ["3"]
 
 
 @pytest.mark.parametrize("cause", PARTS)
