@@ -11,7 +11,7 @@ import torch
 
 from monai_trt.backends import choose_backend
 from monai_trt.bench.measure import Result
-from monai_trt.bench.volumes import VolumeResult
+from monai_trt.bench.volumes import VolumeResult, size_name
 from monai_trt.bench.workloads import Setting
 from monai_trt.cache.key import library_versions
 
@@ -25,6 +25,15 @@ _COLUMNS = {
     "warm_s": ("warm s", ".1f"),
     "guards_ms": ("guards ms", ".2f"),
     "export_host_gb": ("export GB", ".1f"),
+}
+_VOLUME_FIGURES = {
+    "speed_up": "{:.1f} times as fast",
+    "difference_hu": "{:.1f} HU apart",
+    "writing_adds": "writing adds {:.0%}",
+    "cold_s": "cold start {:.0f} s",
+    "pays_off_after": "paid off after {} volumes",
+    "warm_s": "warm start {:.1f} s",
+    "reason": "{}",
 }
 _SLOWEST_LAYERS = 15
 
@@ -62,6 +71,18 @@ def layer_table(result: Result) -> str:
         total[name] += ms  # type: ignore[assignment]  # a Counter adds floats too
     rows = [[name, f"{ms:.2f}", f"{ms / total.total():.0%}"] for name, ms in total.most_common(_SLOWEST_LAYERS)]
     return _markdown([[f"slowest layers of {result.work}", "ms", "share"], *rows])
+
+
+def volume_table(result: VolumeResult) -> str:
+    size = size_name(result.size)
+    usages = {"eager": result.eager, "monai_trt": result.monai_trt}
+    usages |= {f"written {number}": usage for number, usage in enumerate(result.written, 1)}
+    rows = [["size", "runner", "denoise s", "decode s", "write s", "torch GB", "device GB", "host GB"]]
+    for runner, usage in usages.items():
+        if usage:
+            rows.append([size, runner, *("" if value is None else f"{value:.2f}" for value in vars(usage).values())])
+    figures = [text.format(vars(result)[key]) for key, text in _VOLUME_FIGURES.items() if vars(result)[key] is not None]
+    return f"{_markdown(rows)}\n\n{size}: {', '.join(figures)}"
 
 
 def _markdown(rows: list[list[str]]) -> str:

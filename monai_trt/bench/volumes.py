@@ -23,16 +23,6 @@ from monai_trt.maisi import MaisiError, Sampler, Volume, generate
 
 Size = tuple[int, ...]
 
-_FIGURES = {
-    "speed_up": "{:.1f} times as fast",
-    "difference_hu": "{:.1f} HU apart",
-    "writing_adds": "writing adds {:.0%}",
-    "cold_s": "cold start {:.0f} s",
-    "pays_off_after": "paid off after {} volumes",
-    "warm_s": "warm start {:.1f} s",
-    "reason": "{}",
-}
-
 
 @dataclass
 class Usage:
@@ -82,7 +72,7 @@ def measure_volumes(
     The sizes build side by side. Each is then measured in a process that has the GPU to itself.
     """
     # A folder each, since builds that share one take turns.
-    runs = [{"model": "rflow", **settings, "size": size, "cache": cache / _name(size)} for size in sizes]
+    runs = [{"model": "rflow", **settings, "size": size, "cache": cache / size_name(size)} for size in sizes]
     for run in runs:
         Sampler(**run)  # refuses bad settings before any process starts
     with ProcessPoolExecutor(len(runs), multiprocessing.get_context("spawn")) as builders:
@@ -90,20 +80,6 @@ def measure_volumes(
     jobs = [partial(_measure, result, run, samples, eager) for result, run in zip(cold, runs, strict=True)]
     for result, measured in zip(cold, in_turns(jobs, len(jobs)), strict=True):
         yield measured or VolumeResult(result.size, reason="its process died")
-
-
-def volume_table(results: Sequence[VolumeResult]) -> str:
-    lines = ["| size | runner | denoise s | decode s | write s | torch GB | device GB | host GB |", "|---" * 8 + "|"]
-    notes = []
-    for result in results:
-        usages = {"eager": result.eager, "monai_trt": result.monai_trt}
-        usages |= {f"written {number}": usage for number, usage in enumerate(result.written, 1)}
-        for runner, usage in usages.items():
-            if usage:
-                lines.append(f"| {_name(result.size)} | {runner} | {' | '.join(map(_cell, vars(usage).values()))} |")
-        figures = [text.format(value) for name, text in _FIGURES.items() if (value := vars(result)[name]) is not None]
-        notes.append(f"{_name(result.size)}: {', '.join(figures)}")
-    return "\n".join([*lines, "", *notes])
 
 
 def _cold_start(run: dict[str, Any]) -> VolumeResult:
@@ -208,9 +184,5 @@ def _noting_failure(result: VolumeResult) -> Iterator[None]:
         result.reason = f"{type(error).__name__}: {str(error)[:1000]}"
 
 
-def _name(size: Size) -> str:
+def size_name(size: Size) -> str:
     return "x".join(map(str, size))
-
-
-def _cell(value: object) -> str:
-    return "" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)

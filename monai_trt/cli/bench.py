@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import re
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
@@ -44,9 +45,14 @@ def run(args: argparse.Namespace) -> None:
         print(report.table(results), *(report.layer_table(item) for item in results if item.layers), sep="\n\n")
     if args.json:
         report.write_json(args.json, results, volumes, setting)
+    measured = {result.runner for result in results if result.ms is not None}
+    if not measured and all(volume.reason for volume in volumes):
+        raise CommandError("nothing could be measured, for the reasons above")
     if args.chart:
         from monai_trt.bench.chart import write_chart
 
+        if "eager" not in measured or len(measured) < 2:
+            raise CommandError("--chart needs times for eager and one more runner. The reasons for none are above")
         write_chart(args.chart, results, report.environment(setting).get("gpu", "CPU"))
 
 
@@ -73,7 +79,8 @@ def _check(args: argparse.Namespace, runners: list[str]) -> None:
 
 
 def _measure_volumes(sizes: list[str], setting: Any) -> list[Any]:
-    from monai_trt.bench.volumes import measure_volumes, parse_size, volume_table
+    from monai_trt.bench.report import volume_table
+    from monai_trt.bench.volumes import measure_volumes, parse_size
     from monai_trt.maisi import MaisiError
 
     if setting.small and not setting.quick:
@@ -85,8 +92,9 @@ def _measure_volumes(sizes: list[str], setting: Any) -> list[Any]:
             for result in measure_volumes(
                 [*map(parse_size, sizes)], samples, Path(cache), model=setting.maisi, steps=steps
             ):
-                print(volume_table([result]), end="\n\n", flush=True)
+                print(volume_table(result), end="\n\n", flush=True)
                 results.append(result)
     except MaisiError as error:
-        raise CommandError(f"--volumes: {error}") from error
+        message = re.sub(r"--size (\d+) (\d+) (\d+)", r"\1x\2x\3", str(error))
+        raise CommandError(f"--volumes: {message}") from error
     return results

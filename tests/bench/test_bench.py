@@ -3,6 +3,8 @@ import json
 import pytest
 import torch
 
+from monai_trt.bench import suite
+from monai_trt.bench.measure import Result
 from monai_trt.bench.workloads import WORKLOADS, Setting, make_work
 from monai_trt.cli import main
 from tests.helpers import DEVICE
@@ -23,6 +25,15 @@ def test_a_quick_run(tmp_path, capsys):
     assert f">{results['eager']['ms'] / results['monai_trt']['ms']:.1f}<" in (tmp_path / "out.svg").read_text()
 
 
+@pytest.mark.parametrize(("eager_ms", "message"), [(None, "nothing could be measured"), (1.0, "--chart needs times")])
+def test_a_run_with_too_few_times_fails_and_keeps_its_reasons(tmp_path, capsys, monkeypatch, eager_ms, message):
+    results = [Result("unet-2d", "eager", eager_ms), Result("unet-2d", "plain", reason="needs a GPU")]
+    monkeypatch.setattr(suite, "run_benchmark", lambda *_: results)
+    assert main(["bench", "--quick", "--json", f"{tmp_path}/out.json", "--chart", f"{tmp_path}/out.svg"]) == 1
+    assert message in capsys.readouterr().err
+    assert "needs a GPU" in (tmp_path / "out.json").read_text() and not (tmp_path / "out.svg").exists()
+
+
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_each_workload_computes_something(name):
     work = make_work(name, Setting(DEVICE, quick=True))
@@ -40,6 +51,7 @@ def test_each_workload_computes_something(name):
         ("--profile --runner plain", "monai_trt"),
         ("--quick --volumes 64x64", "512x512x768"),
         ("--quick --volumes 7", "--volumes: "),
+        ("--quick --volumes 63", "Try 64x64x64"),
     ],
 )
 def test_bad_flags(capsys, flags, message):

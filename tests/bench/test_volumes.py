@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from monai_trt.bench import volumes
-from monai_trt.bench.volumes import measure_volumes, parse_size, volume_table
+from monai_trt.bench.report import volume_table
+from monai_trt.bench.volumes import measure_volumes, parse_size
 from monai_trt.maisi import MaisiError
 from tests.maisi.tiny import write_config
 
@@ -21,7 +22,7 @@ def test_a_size_is_measured_cold_warm_and_written(tmp_path, monkeypatch):
     assert result.speed_up == result.eager.seconds / result.monai_trt.seconds
     assert 0 < result.difference_hu < (10 if torch.cuda.is_available() else 0.01)
     assert [usage.write_s > 0 for usage in result.written] == [True, True]
-    assert "| 16x16x16 | written 2 |" in volume_table([result])
+    assert "| 16x16x16 | written 2 |" in volume_table(result)
 
 
 def test_a_bad_size_is_refused_before_any_process_starts(tmp_path):
