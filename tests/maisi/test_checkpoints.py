@@ -59,7 +59,7 @@ def test_the_controlnet_inherits_from_the_unet_and_says_so(files, load, caplog):
     networks = load(files)
     assert torch.equal(networks.controlnet.conv_in.conv.weight, networks.diffusion_unet.conv_in.conv.weight)
     assert "come from the UNet: 1, such as conv_in.conv.weight" in caplog.text
-    assert "does not use, such as stray" in caplog.text
+    assert "does not use: 1, such as stray" in caplog.text
 
 
 @pytest.mark.parametrize(
