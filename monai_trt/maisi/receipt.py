@@ -32,7 +32,7 @@ class Receipt:
         info.add_text(_KEY, json.dumps(asdict(self)))
 
     def vouches_for(self, kind: str, file: Path, stamp: str) -> bool:
-        return self._size_if_whole(kind, file) is not None and self.files[kind][0] == stamp
+        return kind in self.files and self.files[kind][0] == stamp and self._size_if_whole(kind, file) is not None
 
     def is_edited(self, kind: str, file: Path) -> bool:
         size = self._size_if_whole(kind, file)
