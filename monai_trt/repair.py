@@ -26,14 +26,17 @@ def repairs(graph: ir.Graph, missed: str, error: float, module: nn.Module, call:
     elif _BEYOND_ROUNDING < error < math.inf:
         return
     if missed in ("fp16", "bf16"):
-        sums = [node for node in nodes if node.op_type != "Attention" and not is_marked(node)]  # those sum in fp32
         if math.isfinite(error):
-            choices = [sums] if kept else [_best_value(sums, blame.influence(module, call, map(_path, sums))), sums]
-            for widened in dict.fromkeys(map(_names, choices)):
-                if widened - kept:
-                    yield Precision(missed, kept, widened - kept)
+            yield from (Precision(missed, kept, widened) for widened in _widenings(nodes, kept, module, call))
         yield Precision("tf32")
     yield Precision("fp32")
+
+
+def _widenings(nodes: list[ir.Node], kept: frozenset[str], module: nn.Module, call: Call) -> list[frozenset[str]]:
+    """The products to sum in fp32: the best of them, unless a repair has been tried already, and then all."""
+    sums = [node for node in nodes if node.op_type != "Attention" and not is_marked(node)]  # those sum in fp32
+    choices = [sums] if kept else [_best_value(sums, blame.influence(module, call, map(_path, sums))), sums]
+    return [names - kept for names in dict.fromkeys(map(_names, choices)) if names - kept]
 
 
 def _names(nodes: list[ir.Node]) -> frozenset[str]:
