@@ -1,0 +1,89 @@
+"""Files that release 0.1.0 wrote, on a CPU with torch 2.13. They open in every later version: never write them again.
+
+hooked.pt   torch.save of a hooked network, its status, an input and its result
+plans/      the plan of that network
+generated/  monai-trt generate --size 32 32 32 --steps 2 --samples 2
+"""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+
+from monai_trt import Status, status, trt_compile, uncompile
+from monai_trt.cli import main
+from monai_trt.maisi import Sampler, generate
+from tests.helpers import assert_same, record
+
+STORED = Path(__file__).with_name("0.1.0")
+SETTINGS = {"size": (32, 32, 32), "steps": 2}
+
+
+@pytest.fixture
+def stored():
+    return torch.load(STORED / "hooked.pt", weights_only=False)
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """A seed's noise, and so its stamp, belongs to the kind of device."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "report.json"}
+
+
+def test_a_pickled_model_keeps_its_hook_and_options(stored):
+    model, x = stored["model"], stored["input"]
+    with torch.no_grad():
+        assert_same(model(x), stored["result"], 1e-5)
+        assert_same(model(x[:1]), {"logits": stored["result"]["logits"][:1]}, 1e-5)
+    assert (record(model).builds, record(model).engine_calls, record(model).precision) == (1, 2, "fp32")
+
+
+def test_a_pickled_status_has_every_field(stored):
+    (old,) = stored["status"]
+    assert type(old) is Status and len(old.plans) == 1 and 0 < old.error < 1e-6
+    assert old == Status("", "engine", "onnxruntime", "fp32", 1, 0, 1, 0, None, old.error, old.plans)
+
+
+def test_pickles_find_maisis_networks():
+    assert pickle.loads(b"cmonai_trt.maisi.networks\nNetworks\n.") is type(Sampler(eager=True).networks)
+
+
+def test_a_plan_can_be_inspected(capsys):
+    assert main(["inspect", str(next((STORED / "plans").glob("*.plan")))]) == 0
+    shown = capsys.readouterr().out
+    for fact in ("input: float32 [n0, 1, 8, 8]", "max [4, 1, 8, 8]", "1.1e-07", "monai-trt 0.1.0"):
+        assert fact in shown
+
+
+def test_a_folder_with_a_plan_still_serves(stored, tmp_path):
+    folder = shutil.copytree(STORED / "plans", tmp_path / "plans")
+    options = {"precision": "fp32", "dynamic_batchsize": [1, 2, 4], "output_names": ["logits"]}
+    model = trt_compile(uncompile(stored["model"]), folder / "net.pt", options)
+    with torch.no_grad():
+        assert_same(model(stored["input"]), stored["result"], 1e-5)
+    assert status(model)[0].engine_calls == 1
+    assert all((folder / name).read_bytes() == data for name, data in contents(STORED / "plans").items())
+
+
+def test_finished_volumes_are_kept(on_cpu, tmp_path):
+    folder = shutil.copytree(STORED / "generated", tmp_path / "generated")
+    report = generate(Sampler(**SETTINGS), folder, samples=2)
+    assert [sample["skipped"] for sample in report["samples"]] == [True, True]
+    assert contents(folder) == contents(STORED / "generated")
+
+
+def test_a_seed_gives_the_same_volume(on_cpu):
+    volume = Sampler(**SETTINGS).sample(1)
+    image, label = (nib.load(STORED / "generated" / f"{kind}_1.nii.gz") for kind in ("image", "label"))
+    assert image.get_fdata().std() > 100
+    np.testing.assert_allclose(volume.image, image.get_fdata(), atol=0.1)
+    np.testing.assert_array_equal(volume.label, label.get_fdata())
+    np.testing.assert_allclose(volume.affine, image.affine)
