@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import (
+from monai_trt.errors import (
     BuildError,
     CacheError,
     ExportError,
@@ -13,12 +13,12 @@ from .errors import (
     TrtCompileError,
     VerifyError,
 )
-from .version import VERSION as __version__
+from monai_trt.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from .api import Status, prepare, release, status, trt_compile, uncompile
-    from .bundle.handler import TrtHandler
-    from .bundle.patch import install
+    from monai_trt.api import Status, prepare, release, status, trt_compile, uncompile
+    from monai_trt.bundle.handler import TrtHandler
+    from monai_trt.bundle.patch import install
 
 __all__ = [
     "BuildError",

@@ -7,15 +7,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from . import discovery
-from .cache.store import check_base_path
-from .contents import HOOK_ATTRIBUTE
-from .errors import OptionError, unknown
-from .hook import Hook, build_all, hooks_under, set_up_all
-from .log import Log
-from .options import parse_options
-from .signature import check_input_names, device_of, read_call, read_signature
-from .tally import Status
+from monai_trt.cache.store import check_base_path
+from monai_trt.call.signature import check_input_names, device_of, read_call, read_signature
+from monai_trt.dispatch import parts
+from monai_trt.errors import OptionError, unknown
+from monai_trt.hook import Hook, hooks_under, load_all, prepare_all
+from monai_trt.model.members import HOOK_ATTRIBUTE
+from monai_trt.options import parse_options
+from monai_trt.reporting import Log, Status
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -69,7 +68,7 @@ def status(model: nn.Module) -> list[Status]:
 
 
 def prepare(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-    """Builds the plans that `model(*args, **kwargs)` needs, and only then sets their engines up.
+    """Builds the plans that `model(*args, **kwargs)` needs, and only then loads them.
 
     No engine under `model` holds GPU memory while another builds.
     """
@@ -80,8 +79,8 @@ def prepare(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
     for hook in hooks.values():
         hook.unload()
     call = read_call(read_signature(model.forward), args, kwargs, device_of(model), (), lenient=True)
-    build_all([(hooks[""], call)] if "" in hooks else discovery.find_calls(model, call, hooks))
-    set_up_all(model)
+    prepare_all([(hooks[""], call)] if "" in hooks else parts.find_calls(model, call, hooks))
+    load_all(model)
 
 
 def release(model: nn.Module) -> None:

@@ -43,7 +43,9 @@ class ArgumentError(ExportError):
 class ToleranceError(VerifyError):
     """An output has the right shape and dtype, but values that are too far off."""
 
-    error = float("nan")
+    def __init__(self, message: str, error: float = float("nan")) -> None:
+        super().__init__(message)
+        self.error = error
 
 
 class ReferenceMemoryError(VerifyError):

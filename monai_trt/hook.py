@@ -2,30 +2,27 @@
 
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from . import discovery
-from .backends import Engine
-from .cache.store import Store
-from .compiler import Compiler
-from .contents import HOOK_ATTRIBUTE
-from .eager import is_bypassed
-from .errors import ArgumentError, NeedsPyTorch, OptionError, ShapeError, TrtCompileError
-from .guards import require_plain_execution, require_plain_inputs
-from .log import Log
-from .options import Options
-from .overflow import OverflowWatch
-from .pool import Pool
-from .regroup import regroup
-from .runner import Runner
-from .signature import Call
-from .tally import Status
+from monai_trt.cache.store import Store
+from monai_trt.call.regroup import regroup
+from monai_trt.call.signature import Call
+from monai_trt.dispatch import parts
+from monai_trt.dispatch.guards import require_plain_execution, require_plain_inputs
+from monai_trt.dispatch.loader import Loader
+from monai_trt.dispatch.pool import NewFailure, Pool
+from monai_trt.errors import ArgumentError, NeedsPyTorch, OptionError, ShapeError, TrtCompileError
+from monai_trt.model.eager import is_bypassed
+from monai_trt.model.members import HOOK_ATTRIBUTE
+from monai_trt.options import Options
+from monai_trt.reporting import Log, Status
+from monai_trt.runtime.engine import Engine
+from monai_trt.runtime.overflow import OverflowWatch
+from monai_trt.runtime.runner import Runner
 
 
 class Hook:
@@ -40,11 +37,9 @@ class Hook:
     def _start(self) -> None:
         self.original = self.displaced.get("forward") or type(self.module).forward.__get__(self.module)
         self._log = Log(self._logger, self.base_path)
-        self._tally = Status()
-        self._compiler = Compiler(
-            self.module, self.original, self.options, Store(self.base_path), self._log, self._tally
-        )
-        self._pool = Pool(self._compiler)
+        self._status = Status()
+        self._loader = Loader(self.module, self.original, self.options, Store(self.base_path), self._log, self._status)
+        self._pool = Pool(self._loader)
         self._overflow = OverflowWatch()
         self._lock = threading.RLock()
         self._attached = True
@@ -89,14 +84,20 @@ class Hook:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         traced = torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing()
-        if not traced:
-            if is_bypassed() or not self._attached:
-                return self.original(*args, **kwargs)
-            with self._lock:
-                with self._falling_back(set_up=True):
-                    return regroup(self._run_engine(args, kwargs), self.options)
-                self._tally.fallback_calls += 1
-                self._pool.note_pytorch_call()
+        if traced:
+            return regroup(self.original(*args, **kwargs), self.options)
+        if is_bypassed() or not self._attached:
+            return self.original(*args, **kwargs)
+        with self._lock:
+            try:
+                return regroup(self._run_engine(args, kwargs), self.options)
+            except (NeedsPyTorch, TrtCompileError) as cause:
+                failed = self._leave_to_pytorch(cause)
+            if failed:
+                self._prepare_parts(failed)
+                load_all(self.module)
+            self._status.fallback_calls += 1
+            self._pool.note_pytorch_call()
         return regroup(self.original(*args, **kwargs), self.options)
 
     def select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Runner]:
@@ -109,70 +110,67 @@ class Hook:
     def _run_engine(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, runner = self.select(args, kwargs)
         tensors = runner.compute(call)
-        if runner.plan.precision in ("fp16", "bf16") and self._overflow.submit(tensors):
+        if runner.plan.manifest.precision in ("fp16", "bf16") and self._overflow.submit(tensors):
             self._warn_of_overflow()
-        self._compiler.save_kernels(runner)
+        self._loader.save_runtime_cache(runner)
         result = runner.finish(call, tensors, self._pool.snapshot.parameters)
-        self._tally.state, self._tally.reason = "engine", None
-        self._tally.engine_calls += 1
+        self._status.state, self._status.reason = "engine", None
+        self._status.engine_calls += 1
         return result
 
-    @contextmanager
-    def _falling_back(self, set_up: bool) -> Iterator[None]:
-        """Swallows a failure if PyTorch may answer instead, and then gives the module's children their turn."""
-        try:
-            yield
-            return
-        except (NeedsPyTorch, TrtCompileError) as cause:
-            self._tally.reason = str(cause)
-            if isinstance(cause, OptionError) or not (self.options.fallback or isinstance(cause, NeedsPyTorch)):
-                raise
-            self._tally.state = "fallback"
-            topic = ShapeError if isinstance(cause, ShapeError) else None
-            self._log.warn_once(f"PyTorch runs {type(self.module).__name__}. {cause}", topic)
-            if isinstance(cause, ArgumentError):
-                self._hook_parts()
-        failed, self._pool.newly_failed = self._pool.newly_failed, None
-        if failed and self._hook_parts():
-            parts = {name: hook for name, hook in hooks_under(self.module).items() if hook is not self}
-            build_all(discovery.find_calls(self.module, failed, parts))
-            if set_up:
-                set_up_all(self.module)
+    def _leave_to_pytorch(self, cause: NeedsPyTorch | TrtCompileError) -> Call | None:
+        """Raises `cause` unless PyTorch may answer. Gives the call if the module's parts should now have their turn."""
+        self._status.reason = str(cause)
+        if isinstance(cause, OptionError) or not (self.options.fallback or isinstance(cause, NeedsPyTorch)):
+            raise cause
+        self._status.state = "fallback"
+        topic = ShapeError if isinstance(cause, ShapeError) else None
+        self._log.warn_once(f"PyTorch runs {type(self.module).__name__}. {cause}", topic)
+        if isinstance(cause, ArgumentError):
+            self._hook_parts()
+        return cause.call if isinstance(cause, NewFailure) and self._hook_parts() else None
+
+    def _prepare_parts(self, call: Call) -> None:
+        hooks = {name: hook for name, hook in hooks_under(self.module).items() if hook is not self}
+        prepare_all(parts.find_calls(self.module, call, hooks))
 
     def _hook_parts(self) -> bool:
         options = replace(self.options, input_names=None, output_names=(), output_lists=(), input_profiles=(), hoist=())
         options = replace(options, is_part=True)
-        parts = list(discovery.parts_of(self.module))
-        for name, part in parts:
+        found = list(parts.parts_of(self.module))
+        for name, part in found:
             if HOOK_ATTRIBUTE not in vars(part):
                 Hook(part, f"{self.base_path}.{name}", options, self._logger).attach()
-        return bool(parts)
+        return bool(found)
 
     def _warn_of_overflow(self) -> None:
         self._log.warn_once(
             "An engine returned non-finite values (NaN or infinity). Unless PyTorch does too for that input, "
-            f"it overflowed {self._tally.precision}: set precision='tf32' or 'fp32'."
+            f"it overflowed {self._status.precision}: set precision='tf32' or 'fp32'."
         )
 
-    def build(self, call: Call) -> None:
+    def prepare(self, call: Call) -> None:
         """Makes sure of a plan for the call, and leaves no engine in memory."""
-        with self._lock, self._falling_back(set_up=False), call.autocast(), torch.no_grad():
-            self._pool.runner(self._pool.read(*call.arguments(call.given)), set_up=False)
+        with self._lock, call.autocast(), torch.no_grad():
+            try:
+                return self._pool.prepare(self._pool.read(*call.arguments(call.given)))
+            except (NeedsPyTorch, TrtCompileError) as cause:
+                failed = self._leave_to_pytorch(cause)
+            if failed:
+                self._prepare_parts(failed)
 
-    def set_up(self) -> None:
+    def load_prepared(self) -> None:
         with self._lock:
-            for runner in [runner for runner in self._pool.runners if runner.engine is None]:
-                with self._falling_back(set_up=False):
-                    self._pool.set_up(runner)
-                    self._compiler.save_kernels(runner)
-                    self._tally.state = "engine" if self._tally.state == "pending" else self._tally.state
+            try:
+                self._pool.load_prepared()
+            except TrtCompileError as cause:
+                self._leave_to_pytorch(cause)
+            if self._status.state == "pending" and self._pool.runners:
+                self._status.state = "engine"
 
     def unload(self) -> None:
-        """Frees the engines that can be set up again from their files."""
         with self._lock:
-            for runner in self._pool.runners:
-                if runner.entry:
-                    runner.engine = None
+            self._pool.unload()
 
     def release(self) -> None:
         with self._lock:
@@ -182,7 +180,7 @@ class Hook:
         with self._lock:
             if self._overflow.collect():
                 self._warn_of_overflow()
-            return replace(self._tally, name=name, plans=list(self._tally.plans))
+            return replace(self._status, name=name, plans=list(self._status.plans))
 
 
 def hooks_under(model: nn.Module) -> dict[str, Hook]:
@@ -190,12 +188,12 @@ def hooks_under(model: nn.Module) -> dict[str, Hook]:
     return {name: hook for name, hook in hooks.items() if isinstance(hook, Hook)}
 
 
-def build_all(calls: list[tuple[Hook, Call]]) -> None:
+def prepare_all(calls: list[tuple[Hook, Call]]) -> None:
     while calls:
         hook, call = calls.pop(0)  # which frees each call's inputs in turn
-        hook.build(call)
+        hook.prepare(call)
 
 
-def set_up_all(model: nn.Module) -> None:
+def load_all(model: nn.Module) -> None:
     for hook in hooks_under(model).values():
-        hook.set_up()
+        hook.load_prepared()

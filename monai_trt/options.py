@@ -1,12 +1,14 @@
 """The `args` dict, checked once into a frozen dataclass."""
 
-import math
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from .errors import OptionError, unknown
+from monai_trt.errors import OptionError, unknown
+from monai_trt.values import choice, flag, integer, items, literal, mapping, number
 
 Shape = tuple[int, ...]
 Profile = dict[str, tuple[Shape, ...]]  # input name -> (min, opt, max)
@@ -51,6 +53,11 @@ class Options:
         return notes
 
 
+def user_cache() -> Path:
+    """Where plans and downloads go that have no other place."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "monai-trt")
+
+
 def parse_options(args: Mapping[str, Any] | None) -> Options:
     """Checks `args`. Values may be spelled as in config files and on command lines: "FP16", "4", "true"."""
     if not isinstance(args, Mapping | None):
@@ -74,90 +81,47 @@ def parse_options(args: Mapping[str, Any] | None) -> Options:
     return options
 
 
-def _choice(choices: tuple[str, ...], value: Any) -> str:
-    if (choice := str(value).strip().lower()) not in choices:
-        raise ValueError(f"it must be one of {', '.join(choices)}")
-    return choice
-
-
-def _flag(value: Any) -> bool:
-    return _choice(("true", "false", "1", "0", "yes", "no"), value) in ("true", "1", "yes")
-
-
-def _number(value: Any) -> float:
-    try:
-        if not isinstance(value, bool) and math.isfinite(number := float(value)):
-            return number
-    except (TypeError, ValueError):
-        pass
-    raise ValueError(f"{value!r} is not a number")
-
-
-def _integer(value: Any, least: int = 1) -> int:
-    number = _number(value)
-    if not number.is_integer() or number < least:
-        raise ValueError(f"{value!r} is not a whole number of at least {least}")
-    return int(number)
-
-
 def _tolerance(value: Any) -> float:
-    if (tolerance := _number(value)) <= 0:
+    if (tolerance := number(value)) <= 0:
         raise ValueError("it must be above 0")
     return tolerance
 
 
-def _items(value: Any) -> list[Any]:
-    if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
-        raise ValueError(f"{value!r} is not a list")
-    return list(value)
-
-
 def _names(value: Any) -> tuple[str, ...]:
-    names = [value] if isinstance(value, str) else _items(value)
+    names = [value] if isinstance(value, str) else items(value)
     if not all(isinstance(name, str) for name in names) or len(set(names)) != len(names):
         raise ValueError("it must be a list of distinct names")
     return tuple(str.__str__(name) for name in names)  # a string enum counts as its value
 
 
-def _mapping(value: Any) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise ValueError(f"{value!r} is not a dict")
-    return dict(value)
-
-
 def _export_args(value: Any) -> dict[str, Any]:
-    args = _mapping(value)
+    args = mapping(value)
     if (opset := args.pop("opset_version", None)) is not None:
-        args["opset_version"] = _integer(opset)
+        args["opset_version"] = integer(opset, least=1)
     return args
 
 
 def _build_args(value: Any) -> dict[str, Any]:
-    def typed(item: Any) -> Any:
-        if isinstance(item, str) and item.lower() in ("true", "false"):
-            return _flag(item)
-        return int(item) if isinstance(item, str) and item.isdecimal() else item
-
-    return {key: typed(item) for key, item in _mapping(value).items()}
+    return {key: literal(item) for key, item in mapping(value).items()}
 
 
 def _output_lists(value: Any) -> tuple[int, ...]:
-    groups = [_items(group) for group in _items(value)]
-    sizes = tuple(_integer(group[0], least=-1) if group else 0 for group in groups)
+    groups = [items(group) for group in items(value)]
+    sizes = tuple(integer(group[0], least=-1) if group else 0 for group in groups)
     if any(len(group) > 1 for group in groups) or sizes.count(-1) > 1:
         raise ValueError("each group must be [], [n] or, at most once, [-1]")
     return sizes
 
 
 def _batch_range(value: Any) -> tuple[int, ...]:
-    sizes = tuple(_integer(size, least=0) for size in _items(value))
+    sizes = tuple(integer(size, least=0) for size in items(value))
     if sizes and (len(sizes) != 3 or sorted(sizes) != list(sizes)):
         raise ValueError("it must be [min, opt, max] with min <= opt <= max")
     return sizes
 
 
 def _shape_range(value: Any) -> tuple[Shape, ...]:
-    shapes = tuple(tuple(_integer(size, least=0) for size in _items(shape)) for shape in _items(value))
+    shapes = tuple(tuple(integer(size, least=0) for size in items(shape)) for shape in items(value))
     same_rank = len(shapes) == 3 and len({len(shape) for shape in shapes}) == 1
     if not same_rank or any(sorted(sizes) != list(sizes) for sizes in zip(*shapes, strict=True)):
         raise ValueError("each input needs three shapes of one rank, [min, opt, max], with min <= opt <= max")
@@ -165,12 +129,12 @@ def _shape_range(value: Any) -> tuple[Shape, ...]:
 
 
 def _profiles(value: Any) -> tuple[Profile, ...]:
-    return tuple({name: _shape_range(shapes) for name, shapes in _mapping(item).items()} for item in _items(value))
+    return tuple({name: _shape_range(shapes) for name, shapes in mapping(item).items()} for item in items(value))
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    "precision": partial(_choice, ("fp32", "tf32", "fp16", "bf16")),
-    "method": partial(_choice, ("onnx", "torch_trt")),
+    "precision": partial(choice, choices=("fp32", "tf32", "fp16", "bf16")),
+    "method": partial(choice, choices=("onnx", "torch_trt")),
     "input_names": _names,
     "output_names": _names,
     "output_lists": _output_lists,
@@ -178,13 +142,13 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "build_args": _build_args,
     "input_profiles": _profiles,
     "dynamic_batchsize": _batch_range,
-    "use_cuda_graph": _flag,
-    "timestamp": _number,
-    "fallback": _flag,
+    "use_cuda_graph": flag,
+    "timestamp": number,
+    "fallback": flag,
     "forward_override": lambda _: None,
-    "backend": partial(_choice, ("auto", "tensorrt", "onnxruntime")),
-    "verify": _flag,
+    "backend": partial(choice, choices=("auto", "tensorrt", "onnxruntime")),
+    "verify": flag,
     "tolerance": _tolerance,
     "hoist": _names,
-    "max_engines": _integer,
+    "max_engines": partial(integer, least=1),
 }

@@ -1,20 +1,5 @@
-"""The record that `status` returns."""
+"""The name under which pickles of release 0.1.0 look for `Status`."""
 
-from dataclasses import dataclass, field
+from monai_trt.reporting import Status
 
-
-@dataclass
-class Status:
-    """What one hooked module, or one part of it, has done in this process."""
-
-    name: str = ""
-    state: str = "pending"  # or "engine" or "fallback", as of the last call
-    backend: str | None = None
-    precision: str | None = None
-    builds: int = 0
-    loads: int = 0
-    engine_calls: int = 0
-    fallback_calls: int = 0
-    reason: str | None = None
-    error: float | None = None
-    plans: list[str] = field(default_factory=list)
+__all__ = ["Status"]

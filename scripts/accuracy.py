@@ -19,8 +19,8 @@ from train_demo import HU_SPAN, Demo, phantom_labels
 from training import train
 
 from monai_trt import release, status, trt_compile
-from monai_trt.maisi.demo import DEMO_WEIGHTS, load_demo_weights
-from monai_trt.verify import without_tf32
+from monai_trt.diagnostics.measuring import without_tf32
+from monai_trt.maisi.networks.demo import DEMO_WEIGHTS, load_demo_weights
 
 logger = logging.getLogger(__name__)
 

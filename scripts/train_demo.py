@@ -22,8 +22,8 @@ from training import train
 
 from monai_trt.maisi import build_network
 from monai_trt.maisi.definitions import instantiate, read_definition
-from monai_trt.maisi.demo import load_demo_weights, save_demo_weights
-from monai_trt.maisi.phantom import BODY, HOUNSFIELD, draw_phantom
+from monai_trt.maisi.labels.phantom import BODY, HOUNSFIELD, draw_phantom
+from monai_trt.maisi.networks.demo import load_demo_weights, save_demo_weights
 
 logger = logging.getLogger(__name__)
 

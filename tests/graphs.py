@@ -4,10 +4,13 @@ from unittest.mock import patch
 
 import pytest
 
-from monai_trt import ranges
-from monai_trt.export import Precision, capture, lowered, probe
+from monai_trt.builder.candidates import Candidate
+from monai_trt.call import ranges
+from monai_trt.call.signature import read_call, read_signature
+from monai_trt.export.capture import capture
+from monai_trt.export.probe import probe
+from monai_trt.graph.precision import Precision, lowered
 from monai_trt.options import parse_options
-from monai_trt.signature import read_call, read_signature
 from tests.helpers import DEVICE
 
 
@@ -19,5 +22,6 @@ def export(model, inputs, precision, **args):
     tensorrt = pytest.importorskip("monai_trt.backends.tensorrt", reason="needs TensorRT", exc_type=ImportError)
     with patch.object(tensorrt.TensorRT, "_is_tuned", True):  # which gives the most rewrites, and needs no GPU
         target = tensorrt.TensorRT(DEVICE).target(precision)
-    graph = capture(model, call, probe(model, call, lambda: nullcontext(set())), target, profiles, frozenset())
-    return replace(graph, model=lowered(graph.model, Precision(precision))), call
+    exported = capture(model, call, probe(model, call, lambda: nullcontext(set())), target, profiles, frozenset())
+    candidate = Candidate.of(exported, target.rewrites, Precision(precision))
+    return replace(exported, model=lowered(candidate.model, candidate.precision)), call

@@ -155,13 +155,13 @@ def _pickled(model):
 def test_a_copy_has_a_hook_of_its_own(hook, duplicate):
     model, x = hook(Net()), rand()
     before = check(model, x)
-    twin = duplicate(model)
-    check(twin, x)
-    assert (record(twin).builds, record(twin).loads) == (0, 1)
+    copied = duplicate(model)
+    check(copied, x)
+    assert (record(copied).builds, record(copied).loads) == (0, 1)
     with torch.no_grad():
-        twin.linear.bias.add_(1)
-    assert not torch.allclose(check(twin, x), before)
-    assert_same(twin.orig_forward(x), twin(x))
+        copied.linear.bias.add_(1)
+    assert not torch.allclose(check(copied, x), before)
+    assert_same(copied.orig_forward(x), copied(x))
     assert torch.equal(check(model, x), before)
 
 

@@ -1,4 +1,4 @@
-"""Random signatures and random sequences of use, beside an unhooked twin."""
+"""Random signatures and random sequences of use, beside an unhooked copied."""
 
 import copy
 import random
@@ -53,8 +53,8 @@ def random_signature(rng):
 def test_equal_or_a_clear_error(base, seed):
     rng = random.Random(seed)
     options = {"precision": "fp32", "dynamic_batchsize": [1, 2, 4] if seed % 2 else None}
-    twin = Mixer().to(DEVICE).eval()
-    model = trt_compile(copy.deepcopy(twin), base, options)
+    copied = Mixer().to(DEVICE).eval()
+    model = trt_compile(copy.deepcopy(copied), base, options)
     signatures, batch, engine_calls = [random_signature(rng) for _ in range(2)], 2, 0
 
     for action in [
@@ -65,23 +65,23 @@ def test_equal_or_a_clear_error(base, seed):
             batch = rng.choice([2, 3, 5])
         elif action == "weights":
             weights = Mixer().state_dict()
-            model.load_state_dict(weights), twin.load_state_dict(weights)
+            model.load_state_dict(weights), copied.load_state_dict(weights)
         elif action == "mode":
-            model.train(not twin.training), twin.train(not twin.training)
+            model.train(not copied.training), copied.train(not copied.training)
         elif action == "release":
             release(model)
         elif action == "restart":
-            model = trt_compile(copy.deepcopy(twin), base, options)
+            model = trt_compile(copy.deepcopy(copied), base, options)
 
         args, kwargs = torch.utils._pytree.tree_map(
             lambda leaf, n=batch: rand(n, 4) if leaf is TENSOR else leaf, rng.choice(signatures)
         )
         x, before = rand(batch, 4), status(model)[0].engine_calls
-        if batch == 5 and options["dynamic_batchsize"] and not twin.training:
+        if batch == 5 and options["dynamic_batchsize"] and not copied.training:
             with pytest.raises(ShapeError):
                 model(x, *args, **kwargs)
             continue
-        assert_same(model(x, *args, **kwargs), twin(x, *args, **kwargs))
-        assert status(model)[0].engine_calls - before == (not twin.training)
-        engine_calls += not twin.training
+        assert_same(model(x, *args, **kwargs), copied(x, *args, **kwargs))
+        assert status(model)[0].engine_calls - before == (not copied.training)
+        engine_calls += not copied.training
     assert engine_calls

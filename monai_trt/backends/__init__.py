@@ -2,10 +2,10 @@
 
 import torch
 
-from ..errors import BuildError, NeedsPyTorch
-from .protocol import Backend, Engine
+from monai_trt.backends.protocol import Backend
+from monai_trt.errors import BuildError, NeedsPyTorch
 
-__all__ = ["INSTALL_TENSORRT", "Backend", "Engine", "choose_backend"]
+__all__ = ["INSTALL_TENSORRT", "Backend", "choose_backend"]
 
 INSTALL_TENSORRT = (
     "Run `pip install tensorrt` (tensorrt-cu12 for CUDA 12), or `pip install 'tensorrt-rtx<1.7'` for TensorRT-RTX."
@@ -21,11 +21,11 @@ def choose_backend(name: str, device: torch.device) -> Backend:
             f"backend={name!r} needs {needed} tensors, but these are on {device}. Move them, or use backend='auto'."
         )
     if fitting == "onnxruntime":
-        from .onnxruntime import OnnxRuntime
+        from monai_trt.backends.onnxruntime import OnnxRuntime
 
         return OnnxRuntime()
     try:
-        from .tensorrt import TensorRT
+        from monai_trt.backends.tensorrt import TensorRT
     except (ImportError, OSError) as error:
         message = f"TensorRT cannot be used ({error}). {INSTALL_TENSORRT}"
         raise (NeedsPyTorch if name == "auto" else BuildError)(message) from error

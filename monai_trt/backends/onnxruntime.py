@@ -11,10 +11,12 @@ import onnx_ir as ir
 import onnxruntime as ort
 import torch
 
-from ..errors import BuildError, RunError
-from ..options import Profile
-from ..target import Target
-from . import onnx_file
+from monai_trt.errors import BuildError, RunError
+from monai_trt.graph import onnx_file
+from monai_trt.graph.rewrites import PLAIN
+from monai_trt.options import Profile
+from monai_trt.plan.target import Target
+from monai_trt.reporting import Log
 
 
 class OnnxRuntime:
@@ -24,13 +26,13 @@ class OnnxRuntime:
         return "fp32"
 
     def target(self, precision: str) -> Target:
-        return Target(21, ("constants",))  # its Attention, of opset 23, cannot broadcast a padding mask
+        return Target(21, PLAIN)  # its Attention, of opset 23, cannot broadcast a padding mask
 
     def environment(self) -> dict[str, str]:
         return {"onnxruntime": ort.__version__}
 
     def build(
-        self, model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Any
+        self, model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Log
     ) -> bytes:
         if onnx_file.fits_inline(model):
             return onnx_file.to_bytes(model)
@@ -40,7 +42,7 @@ class OnnxRuntime:
                 archive.write(file, file.name)
         return plan.getvalue()
 
-    def load(self, plan: bytes, kernels: bytes | None, cuda_graph: bool) -> "Session":
+    def load(self, plan: bytes, runtime_cache: bytes | None, cuda_graph: bool) -> "Session":
         if not plan.startswith(b"PK"):
             return Session(plan)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -79,5 +81,5 @@ class Session:
         nodes = [(event["name"], event["dur"] / 1000) for event in events if event["cat"] == "Node"]
         return [(name.removesuffix("_kernel_time"), ms) for name, ms in nodes[len(nodes) // 2 :]]
 
-    def new_kernels(self) -> None:
+    def new_runtime_cache(self) -> None:
         return None

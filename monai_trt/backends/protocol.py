@@ -1,23 +1,13 @@
+"""The two operations of a backend, and what the builder must know of it."""
+
 from typing import Any, Protocol
 
 import onnx_ir as ir
-import torch
 
-from ..options import Profile
-from ..target import Target
-
-
-class Engine(Protocol):
-    """Serves one thread at a time."""
-
-    def __call__(self, inputs: dict[str, torch.Tensor], profile: int) -> dict[str, torch.Tensor]:
-        """Fresh outputs, in order with torch's current stream."""
-
-    def layer_times(self, inputs: dict[str, torch.Tensor], profile: int) -> list[tuple[str, float]]:
-        """Each layer's name and milliseconds in one run. Later calls may be slower."""
-
-    def new_kernels(self) -> bytes | None:
-        """What makes the next load faster, if there is more of it than when last asked."""
+from monai_trt.options import Profile
+from monai_trt.plan.target import Target
+from monai_trt.reporting import Log
+from monai_trt.runtime.engine import Engine
 
 
 class Backend(Protocol):
@@ -32,7 +22,7 @@ class Backend(Protocol):
         """The versions and hardware that a plan is tied to."""
 
     def build(
-        self, model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Any
+        self, model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Log
     ) -> bytes: ...
 
-    def load(self, plan: bytes, kernels: bytes | None, cuda_graph: bool) -> Engine: ...
+    def load(self, plan: bytes, runtime_cache: bytes | None, cuda_graph: bool) -> Engine: ...

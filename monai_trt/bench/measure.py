@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from monai_trt import status
 from monai_trt.bench.runners import IN_PYTORCH, RUNNERS, Run, Unavailable, ours, unsplit
 from monai_trt.bench.workloads import Setting, Work, make_work
-from monai_trt.verify import relative_error, without_tf32
+from monai_trt.diagnostics.measuring import checks_of, layer_times, relative_error, without_tf32
+from monai_trt.reporting import Announcement
+from monai_trt.torch_internals import tree_leaves, tree_map_only
 
 _SECONDS, _LEAST_CALLS = 0.7, 5
 
@@ -58,11 +59,10 @@ def warm_start(name: str, setting: Setting, folder: Path) -> Generator[Any, None
     seconds = _seconds(lambda: ours(work, folder)(), setting)
     if any(record.builds or not record.engine_calls for record in status(work.network)):
         raise RuntimeError(f"The warm start of {name} did not load a plan: {status(work.network)}")
-    hook: Any = work.network.forward
     with torch.autocast("cuda", enabled=setting.device.type == "cuda"):
-        guards = [_seconds(lambda: hook.select((), work.inputs)) for _ in range(200)]
-        call, runner = hook.select((), work.inputs)
-    layers = runner.engine.layer_times(runner.inputs(call), 0) if setting.profile else None
+        checks = checks_of(work.network, work.inputs)
+        guards = [_seconds(checks) for _ in range(200)]
+        layers = layer_times(work.network, work.inputs) if setting.profile else None
     yield seconds, 1000 * statistics.median(guards), layers
 
 
@@ -102,9 +102,10 @@ class _ExportMemory:
         self._result = result
 
     def info(self, message: str) -> None:
-        if ": Exporting" in message:
+        stage = message.stage if isinstance(message, Announcement) else None
+        if stage == "export":
             self._resident = resident_bytes()
-        elif ": Building the" in message and self._result.export_host_gb is None:
+        elif stage == "build" and self._result.export_host_gb is None:
             self._result.export_host_gb = (
                 resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - self._resident
             ) / 1e9

@@ -9,11 +9,10 @@ from statistics import geometric_mean
 
 import torch
 
-from monai_trt.backends import choose_backend
 from monai_trt.bench.measure import Result
 from monai_trt.bench.volumes import VolumeResult, size_name
 from monai_trt.bench.workloads import Setting
-from monai_trt.cache.key import library_versions
+from monai_trt.diagnostics.machine import environment as machine_environment
 
 _COLUMNS = {
     "ms": ("ms", ".1f"),
@@ -93,7 +92,7 @@ def _markdown(rows: list[list[str]]) -> str:
 
 def environment(setting: Setting) -> dict[str, str]:
     machine = {"cpu": platform.processor() or platform.machine(), "threads": str(torch.get_num_threads())}
-    return machine | library_versions() | choose_backend("auto", setting.device).environment()
+    return machine | machine_environment("auto", setting.device)
 
 
 def write_json(path: Path, results: list[Result], volumes: list[VolumeResult], setting: Setting) -> None:

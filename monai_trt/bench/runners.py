@@ -8,13 +8,10 @@ from typing import Any
 import torch
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiConvolution, MaisiGroupNorm3D
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from monai_trt import trt_compile
-from monai_trt.backends import choose_backend
 from monai_trt.bench.workloads import Work
-from monai_trt.export import quiet
-from monai_trt.log import Log
+from monai_trt.diagnostics.measuring import plain_engine
 
 Run = Callable[[], Any]
 
@@ -73,35 +70,16 @@ def _compiled(mode: str) -> Callable[[Work, Path], Run]:
     return prepare
 
 
-def _exported(work: Work, inputs: dict[str, Any], precision: str) -> Run:
-    """torch's own export, as it comes, in a default engine."""
-    backend = choose_backend("auto", _device(work))
-    with quiet():
-        program = torch.onnx.export(
-            work.network, kwargs=inputs, opset_version=backend.target(precision).opset, verbose=False
-        )
-    assert program is not None
-    engine = backend.load(backend.build(program.model, precision, (), {}, Log(None, "peer")), None, False)
-    feeds = {str(value.name): x for value, x in zip(program.model.graph.inputs, tree_leaves(inputs), strict=True)}
-    names = [str(value.name) for value in program.model.graph.outputs]
-
-    def run() -> list[torch.Tensor]:
-        outputs = engine(feeds, 0)
-        return [outputs[name] for name in names]
-
-    return run
-
-
 def _plain(work: Work, folder: Path) -> Run:
     _need_gpu(work)
-    return _exported(work, _in_half(work), "fp16")
+    return plain_engine(work.network, _in_half(work), "fp16")
 
 
 def _onnxruntime(work: Work, folder: Path) -> Run:
     if _device(work).type != "cpu":
         raise Unavailable("is measured on a CPU")
     unsplit(work.network)
-    return _exported(work, work.inputs, "fp32")
+    return plain_engine(work.network, work.inputs, "fp32")
 
 
 def _torch_tensorrt(work: Work, folder: Path) -> Run:

@@ -18,7 +18,7 @@ import torch
 
 from monai_trt import status
 from monai_trt.bench.measure import resident_bytes
-from monai_trt.bench.turns import in_turns
+from monai_trt.bench.processes import in_turns
 from monai_trt.maisi import MaisiError, Sampler, Volume, generate
 
 Size = tuple[int, ...]

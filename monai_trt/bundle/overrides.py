@@ -1,8 +1,8 @@
 """Command-line overrides, read as the kind of value that they replace."""
 
-import json
-from contextlib import suppress
 from typing import Any
+
+from monai_trt.values import literal
 
 
 def like(old: Any, new: Any) -> Any:
@@ -14,8 +14,4 @@ def like(old: Any, new: Any) -> Any:
         return {key: like(old.get(key), value) for key, value in new.items()}
     if isinstance(old, list) and isinstance(new, list | tuple) and old:
         return type(new)(like(old[min(index, len(old) - 1)], item) for index, item in enumerate(new))
-    if isinstance(old, int | float) and isinstance(new, str):
-        with suppress(ValueError):
-            if isinstance(value := json.loads(new.lower()), int | float):
-                return value
-    return new
+    return literal(new) if isinstance(old, int | float) else new

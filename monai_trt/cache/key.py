@@ -2,18 +2,20 @@
 
 import json
 from importlib.metadata import version
+from pathlib import Path
 
 import monai
 import torch
 import xxhash
 
-from ..contents import Contents
-from ..options import Options
-from ..plan import Plan
-from ..signature import Family
-from ..version import VERSION
+from monai_trt.call.signature import Family
+from monai_trt.model.contents import Contents
+from monai_trt.options import Options
+from monai_trt.plan.manifest import Manifest
+from monai_trt.version import VERSION
 
 KEY_PATTERN = "[0-9a-f]{32}"
+_APPLICATIONS = ("bench", "bundle", "cli", "maisi")
 
 # The options that change a plan, or what it was held to.
 _OPTIONS = (
@@ -29,9 +31,22 @@ _OPTIONS = (
 )
 
 
+def sources_digest(package: Path) -> str:
+    """Of the code that makes and runs plans, kernels included, so that a mended fault leaves no faulty plan in use."""
+    digest = xxhash.xxh64()
+    for file in sorted(file.relative_to(package) for pattern in ("*.py", "*.cu") for file in package.rglob(pattern)):
+        if file.parts[0] not in _APPLICATIONS:
+            digest.update(file.as_posix().encode() + b"\0" + (package / file).read_bytes())
+    return digest.hexdigest()
+
+
+_OWN_SOURCES = sources_digest(Path(__file__).parents[1])  # now, since the files may be edited while we run
+
+
 def library_versions() -> dict[str, str]:
     return {
         "monai-trt": VERSION,
+        "monai-trt sources": _OWN_SOURCES,
         "monai": monai.__version__,
         "torch": str(torch.__version__),
         "onnxscript": version("onnxscript"),
@@ -44,7 +59,7 @@ def family_prefix(weights: str, family: Family, options: Options, environment: d
     return Contents([weights, family, settings, environment]).digest()[:24]
 
 
-def plan_key(prefix: str, plan: Plan) -> str:
+def plan_key(prefix: str, manifest: Manifest) -> str:
     """Plans of one family differ in the shapes and floats that they admit, and in the code that they traced."""
-    details = json.dumps([vars(plan.conditions), plan.sources], sort_keys=True)
+    details = json.dumps([vars(manifest.conditions), manifest.sources], sort_keys=True)
     return prefix + xxhash.xxh32_hexdigest(details.encode())

@@ -10,7 +10,8 @@ from typing import Any
 
 import xxhash
 
-from ..contents import Contents, is_library
+from monai_trt.model.contents import Contents
+from monai_trt.model.members import is_library
 
 # torch's tracing runs these, and their caches make what runs differ from one trace to the next.
 _MACHINERY = sys.stdlib_module_names | {"sympy", "mpmath", "typing_extensions", "optree", "einops"}

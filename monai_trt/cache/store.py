@@ -14,18 +14,15 @@ from typing import Any
 import filelock
 import xxhash
 
-from ..errors import CacheError
-from ..plan import Plan
-from .key import KEY_PATTERN
+from monai_trt.cache.key import KEY_PATTERN
+from monai_trt.errors import CacheError
+from monai_trt.options import user_cache
+from monai_trt.plan.manifest import Manifest
 
 FORMAT = 1
 MAX_PLANS = 32
 _PRODUCER = "monai-trt"
 _LONGEST_NAME = 200  # bytes, which leaves room for a key and a suffix
-
-
-def user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "monai-trt")
 
 
 def check_base_path(base_path: str) -> None:
@@ -40,7 +37,7 @@ def check_base_path(base_path: str) -> None:
 
 @dataclass(frozen=True)
 class Entry:
-    """A plan file, with its manifest and kernel cache beside it."""
+    """A plan file, with its manifest and runtime cache beside it."""
 
     path: Path
 
@@ -52,24 +49,24 @@ class Entry:
     def key(self) -> str:
         return self.path.stem.rpartition(".")[2]
 
-    def manifest(self) -> dict[str, Any] | None:
-        """None unless we wrote it, in whichever format."""
+    def document(self) -> dict[str, Any] | None:
+        """What the manifest's file holds, if we wrote it, in whichever format."""
         with suppress(OSError, ValueError, AttributeError, RecursionError):
-            if (manifest := json.loads(self.manifest_path.read_bytes())).get("producer") == _PRODUCER:
-                return manifest
+            if (document := json.loads(self.manifest_path.read_bytes())).get("producer") == _PRODUCER:
+                return document
         return None
 
     def record(self) -> dict[str, Any] | None:
         """The plan's description, if the manifest is whole, in our format, and written for this key."""
-        manifest = self.manifest() or {}
-        whole = manifest.get("format") == FORMAT and manifest.get("seal") == _seal(self.key, manifest)
-        return manifest["plan"] if whole else None
+        document = self.document() or {}
+        whole = document.get("format") == FORMAT and document.get("seal") == _seal(self.key, document)
+        return document["plan"] if whole else None
 
     def read(self) -> bytes | None:
         """The plan's bytes, if they are the ones that the manifest describes."""
         with suppress(OSError):
             data = self.path.read_bytes()
-            if xxhash.xxh3_128_hexdigest(data) == (self.manifest() or {}).get("checksum"):
+            if xxhash.xxh3_128_hexdigest(data) == (self.document() or {}).get("checksum"):
                 return data
         return None
 
@@ -87,13 +84,13 @@ class Store:
         self._folders = (Path(folder), user_cache() / "plans" / xxhash.xxh64_hexdigest(os.fsencode(folder)))
         self._pattern = re.compile(rf"{re.escape(self._name)}\.({KEY_PATTERN})\.(plan|json)")
 
-    def find(self, prefix: str, newer_than: float) -> Iterator[tuple[Entry, Plan]]:
+    def find(self, prefix: str, newer_than: float) -> Iterator[tuple[Entry, Manifest]]:
         for folder in self._folders:
             for entry in self._entries(folder):
                 with suppress(OSError, LookupError):  # it was just evicted, or returns a class that is not loaded
                     fresh = entry.key.startswith(prefix) and entry.path.stat().st_mtime >= newer_than
                     if fresh and (record := entry.record()):
-                        yield entry, Plan.from_json(record)
+                        yield entry, Manifest.from_json(record)
 
     @contextmanager
     def locked(self, wait: bool = True) -> Iterator[Path | None]:
@@ -117,12 +114,12 @@ class Store:
             return
         yield None
 
-    def save(self, folder: Path, key: str, plan: Plan, data: bytes) -> Entry:
+    def save(self, folder: Path, key: str, manifest: Manifest, data: bytes) -> Entry:
         """Needs the lock. The manifest goes first, so a kill leaves nothing that eviction would not recognise."""
         entry = Entry(folder / f"{self._name}.{key}.plan")
         entry.remove()
         try:
-            self._write_manifest(entry, plan, xxhash.xxh3_128_hexdigest(data))
+            self._write_manifest(entry, manifest, xxhash.xxh3_128_hexdigest(data))
             self._write(entry.path, data)
         except OSError:
             entry.remove()
@@ -131,11 +128,11 @@ class Store:
         self._evict(folder)
         return entry
 
-    def update(self, entry: Entry, plan: Plan) -> None:
+    def update(self, entry: Entry, manifest: Manifest) -> None:
         """Records a later verification. If it cannot, the next process verifies again."""
         with self.locked(wait=False) as folder, suppress(OSError):
-            if folder == entry.path.parent and (manifest := entry.manifest()):
-                self._write_manifest(entry, plan, manifest["checksum"])
+            if folder == entry.path.parent and (document := entry.document()):
+                self._write_manifest(entry, manifest, document["checksum"])
 
     def touch(self, entry: Entry) -> None:
         """Marks a plan as the latest, for eviction and under the name that MONAI's users look for."""
@@ -149,21 +146,23 @@ class Store:
                 pointer.unlink()
             pointer.symlink_to(entry.path.name)  # fails on a file that is not ours
 
-    def read_kernels(self, entry: Entry) -> bytes | None:
+    def read_runtime_cache(self, entry: Entry) -> bytes | None:
         for folder in reversed(self._folders):
             with suppress(OSError):
                 data = (folder / entry.path.with_suffix(".kernels").name).read_bytes()
-                if data[:16] == xxhash.xxh3_128_digest(kernels := data[16:]):
-                    return kernels
+                if data[:16] == xxhash.xxh3_128_digest(content := data[16:]):
+                    return content
         return None
 
-    def save_kernels(self, entry: Entry, kernels: bytes, folder: Path | None = None) -> None:
-        """Pass `folder` if the lock is held. Kernels only save time, so a failure is no error."""
+    def save_runtime_cache(self, entry: Entry, runtime_cache: bytes, folder: Path | None = None) -> None:
+        """Pass `folder` if the lock is held. The cache only saves time, so a failure is no error."""
         if folder is None:
             with self.locked(wait=False) as locked:
-                return self.save_kernels(entry, kernels, locked) if locked else None
+                return self.save_runtime_cache(entry, runtime_cache, locked) if locked else None
         with suppress(OSError):
-            self._write(folder / entry.path.with_suffix(".kernels").name, xxhash.xxh3_128_digest(kernels) + kernels)
+            self._write(
+                folder / entry.path.with_suffix(".kernels").name, xxhash.xxh3_128_digest(runtime_cache) + runtime_cache
+            )
 
     def _entries(self, folder: Path) -> list[Entry]:
         try:
@@ -172,9 +171,9 @@ class Store:
             return []
         return [Entry((folder / name).with_suffix(".plan")) for name in names if self._pattern.fullmatch(name)]
 
-    def _write_manifest(self, entry: Entry, plan: Plan, checksum: str) -> None:
-        manifest = {"producer": _PRODUCER, "format": FORMAT, "checksum": checksum, "plan": plan.to_json()}
-        self._write(entry.manifest_path, json.dumps(manifest | {"seal": _seal(entry.key, manifest)}).encode())
+    def _write_manifest(self, entry: Entry, manifest: Manifest, checksum: str) -> None:
+        document = {"producer": _PRODUCER, "format": FORMAT, "checksum": checksum, "plan": manifest.to_json()}
+        self._write(entry.manifest_path, json.dumps(document | {"seal": _seal(entry.key, document)}).encode())
 
     def _write(self, path: Path, data: bytes) -> None:
         partial = path.with_name(f"{self._name}.plan.partial")  # one name, so the next write clears a killed one
@@ -186,11 +185,11 @@ class Store:
 
     def _evict(self, folder: Path) -> None:
         with suppress(OSError):
-            ours = [entry for entry in self._entries(folder) if entry.manifest()]
+            ours = [entry for entry in self._entries(folder) if entry.document()]
             ours.sort(key=lambda entry: entry.manifest_path.stat().st_mtime_ns, reverse=True)
             for entry in ours[MAX_PLANS:]:
                 entry.remove()
 
 
-def _seal(key: str, manifest: dict[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps([key, manifest.get("checksum"), manifest.get("plan")]).encode())
+def _seal(key: str, document: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps([key, document.get("checksum"), document.get("plan")]).encode())

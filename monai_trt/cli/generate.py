@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
     from torch import OutOfMemoryError
 
     from monai_trt.maisi import MaisiError, Sampler, generate
-    from monai_trt.maisi.settings import Settings
+    from monai_trt.maisi.job.settings import Settings
 
     settings = {field.name: getattr(args, field.name) for field in fields(Settings)}
     settings["anatomy_size"] = dict(args.anatomy_size or ())

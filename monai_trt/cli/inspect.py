@@ -1,13 +1,10 @@
 """Show what a plan takes and returns, and whether it fits this machine."""
 
 import argparse
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-from monai_trt.cli.errors import CommandError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,8 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    file, record = _read(args.path)
-    misfits = list(_misfits(record))
+    from monai_trt.diagnostics.plans import misfits_of, read_manifest
+
+    file, record = read_manifest(args.path)
+    misfits = misfits_of(record)
     inputs = [(name, dtype, record["conditions"]["shapes"].get(name, [])) for name, dtype in record["inputs"].items()]
     tensors = _tensors([*inputs, *((item["name"], item["dtype"], item["shape"]) for item in record["outputs"])])
     facts = {
@@ -32,23 +31,6 @@ def run(args: argparse.Namespace) -> None:
     }
     for label, lines in facts.items():
         print(f"{label:12}" + f"\n{'':12}".join(lines))
-
-
-def _read(path: Path) -> tuple[Path, dict[str, Any]]:
-    """Only the manifest is parsed: a plan is native code, and is never loaded here."""
-    if not os.path.isfile(path):
-        raise CommandError(f"there is no plan file at {path}")
-
-    from monai_trt.cache.store import Entry
-
-    entry = Entry(path.resolve().with_suffix(".plan"))
-    if path.suffix not in (".plan", ".json") or entry.manifest() is None:
-        raise CommandError(f"{path} is not a plan of monai-trt's, or its manifest {entry.manifest_path.name} is lost")
-    if (record := entry.record()) is None:
-        raise CommandError(f"{entry.manifest_path} is damaged, renamed, or in the format of another version")
-    if entry.read() is None:
-        raise CommandError(f"{entry.path} is missing or damaged: its checksum is not the manifest's")
-    return entry.path, record
 
 
 def _tensors(tensors: list[tuple[str, str, list[int | str]]]) -> list[str]:
@@ -77,33 +59,3 @@ def _error(record: dict[str, Any]) -> str:
         return "not verified"
     caveat = ", on a constant input only" if record["provisional"] else ""
     return f"{record['error']:.1e} (relative L2, verified against PyTorch{caveat})"
-
-
-def _misfits(record: dict[str, Any]) -> Iterator[str]:
-    """What differs from the environment in the plan's key, on the GPU here that comes closest."""
-    import torch
-
-    from monai_trt import TrtCompileError
-    from monai_trt.backends import choose_backend
-    from monai_trt.cache.key import library_versions
-
-    devices = [torch.device("cpu")]
-    if record["backend"] == "tensorrt":
-        devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    if not devices:
-        yield "it needs a GPU, and there is none"
-        return
-    try:
-        environments = [library_versions() | choose_backend(record["backend"], gpu).environment() for gpu in devices]
-    except TrtCompileError as error:
-        yield str(error)
-        return
-    differences = [
-        [
-            f"{name} is {here.get(name, 'not in use')} here"
-            for name, built in record["environment"].items()
-            if here.get(name) != built
-        ]
-        for here in environments
-    ]
-    yield from min(differences, key=len)

@@ -1,4 +1,4 @@
-"""Changes to a twin that keep its results and let it export well. Each knows one class."""
+"""Changes to a replica that keep its results and let it export well. Each knows one class."""
 
 from collections.abc import Callable, Sequence
 from types import FunctionType, MethodType
@@ -15,12 +15,12 @@ from torch import nn
 _ADAPTERS: dict[type, Callable[[Any], None]] = {}
 
 
-def adapt(twin: nn.Module) -> nn.Module:
-    for module in twin.modules():
+def adapt(replica: nn.Module) -> nn.Module:
+    for module in replica.modules():
         adapter = _ADAPTERS.get(type(module))  # a subclass may compute something else
         if adapter and "forward" not in vars(module) and module.forward.__module__.startswith("monai."):
             adapter(module)
-    return twin
+    return replica
 
 
 def _adapts(*kinds: type) -> Callable[[Callable[[Any], None]], None]:

@@ -6,10 +6,11 @@ import onnx_ir as ir
 import sympy
 import torch
 
-from ..conditions import Conditions, encode
-from ..errors import ExportError
-from ..options import Profile
-from ..signature import Call
+from monai_trt.call.conditions import Conditions, encode
+from monai_trt.call.signature import Call
+from monai_trt.errors import ExportError
+from monai_trt.options import Profile
+from monai_trt.torch_internals import symbol_of
 
 
 def read_conditions(
@@ -46,7 +47,7 @@ def read_conditions(
 def _axis(size: Any, final: Any) -> int | str:
     if isinstance(final, int):
         return final
-    return int(size) if isinstance(size, int) or size.node.expr.is_Integer else str(size.node._expr)
+    return int(size) if isinstance(size, int) or size.node.expr.is_Integer else str(symbol_of(size))
 
 
 def _narrow(corners: Any, axes: list[int | str]) -> Any:
@@ -64,13 +65,13 @@ def _guards(sizes: list[Any], symbols: set[str]) -> list[Any]:
     facts = [guard.expr for guard in environment.guards]
     facts += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
     for size in sizes:
-        symbol = size.node._expr
+        symbol = symbol_of(size)
         if symbol != size.node.expr:
             facts.append(sympy.Eq(symbol, size.node.expr, evaluate=False))
         if bounds := environment.var_to_range.get(symbol):
             facts += [sympy.Ge(symbol, bounds.lower, evaluate=False)] if bounds.lower.is_Integer else []
             facts += [sympy.Le(symbol, bounds.upper, evaluate=False)] if bounds.upper.is_Integer else []
-    fixed = {size.node._expr: size.node.hint for size in sizes if str(size.node._expr) not in symbols}
+    fixed = {symbol_of(size): size.node.hint for size in sizes if str(symbol_of(size)) not in symbols}
     about_inputs = [fact for fact in facts if not any(map(environment.is_unbacked_symint, fact.free_symbols))]
     return [
         encode(fact.xreplace({symbol: sympy.Integer(size) for symbol, size in fixed.items()}), symbols)

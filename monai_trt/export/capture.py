@@ -6,62 +6,59 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch import nn
-from torch.fx.experimental import _config as shape_config
 from torch.overrides import TorchFunctionMode
 
-from .. import tree
-from ..conditions import Conditions
-from ..contents import Contents
-from ..errors import ExportError
-from ..options import Profile
-from ..plan import Output
-from ..ranges import varying_axes
-from ..signature import Call
-from ..target import Target
-from ..twin import in_float32, make_twin
-from .adapters import adapt
-from .assumptions import read_conditions
-from .failure import export_error
-from .metatensor import with_metadata, without_metadata
-from .naming import name_graph
-from .probe import Probe
-from .quiet import quiet
-from .rewrites import apply_rewrites
+from monai_trt.call import tree
+from monai_trt.call.conditions import Conditions
+from monai_trt.call.ranges import varying_axes
+from monai_trt.call.signature import Call
+from monai_trt.errors import ExportError
+from monai_trt.export.adapters import adapt
+from monai_trt.export.assumptions import read_conditions
+from monai_trt.export.failure import export_error
+from monai_trt.export.metatensor import with_metadata, without_metadata
+from monai_trt.export.naming import name_graph
+from monai_trt.export.probe import Probe
+from monai_trt.export.quiet import quiet
+from monai_trt.model.contents import Contents
+from monai_trt.model.replica import in_float32, make_replica
+from monai_trt.options import Profile
+from monai_trt.plan.manifest import Output
+from monai_trt.plan.target import Target
+from monai_trt.torch_internals import sizes_may_be_one, tree_leaves
 
 
 @dataclass(frozen=True)
-class Graph:
+class Export:
     model: ir.Model
     inputs: dict[str, torch.dtype]
     outputs: tuple[Output, ...]
+    returns: tree.Tree
     conditions: Conditions
-    rewritten: bool  # beyond the folding of constants
 
 
 def capture(
     module: nn.Module, call: Call, probe: Probe, target: Target, profiles: tuple[Profile, ...], frozen: frozenset[int]
-) -> Graph:
+) -> Export:
     """`frozen` are the floats that become constants; the others become inputs."""
     fed = [index for index in range(len(call.leaves)) if index not in frozen]
     names = [call.names[index] for index in fed]
     axes = varying_axes(profiles)
     with quiet(), torch.inference_mode(False), torch.no_grad(), call.autocast(enabled=False):
-        twin = adapt(make_twin(module, _exportable))
+        replica = adapt(make_replica(module, _exportable))
         examples = tuple(_example(call, index, axes.get(call.names[index], []), target) for index in fed)
         dynamic = tuple(dict.fromkeys(axes.get(name, []), torch.export.Dim.AUTO) for name in names)
-        program = None
         try:
-            # Without this setting, torch takes for granted that a dynamic size is never 1.
-            with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            with sizes_may_be_one():
                 program = torch.export.export(
-                    _Flat(twin, call, probe, target, fed), (examples,), dynamic_shapes=(dynamic,), strict=False
+                    _Flat(replica, call, probe, target, fed), (examples,), dynamic_shapes=(dynamic,), strict=False
                 )
                 read_conditions(program, call, fed, profiles)  # fails before the slow part
                 exported = torch.onnx.export(program, opset_version=target.opset, verbose=False)
         except ExportError:
             raise
         except Exception as error:
-            raise export_error(error, twin, program) from error
+            raise export_error(error, replica) from error
         assert exported is not None
         model = exported.model
         conditions = read_conditions(program, call, fed, profiles, model.graph)
@@ -72,14 +69,13 @@ def capture(
                     for axis, size in zip(conditions.shapes[name], value.shape or (), strict=True)
                 ]
             )
-        changes = apply_rewrites(model, target.rewrites)
         name_graph(model.graph, names, [output.name for output in probe.outputs])
     inputs = {name: example.dtype for name, example in zip(names, examples, strict=True)}
     outputs = tuple(
         replace(output, shape=[size if isinstance(size, int) else str(size) for size in value.shape or output.shape])
         for output, value in zip(probe.outputs, model.graph.outputs, strict=True)
     )
-    return Graph(model, inputs, outputs, conditions, any(changes[name] for name in changes.keys() - {"constants"}))
+    return Export(model, inputs, outputs, probe.returns, conditions)
 
 
 def _exportable(tensor: torch.Tensor) -> torch.Tensor:
@@ -96,11 +92,11 @@ def _example(call: Call, index: int, axes: list[int], target: Target) -> torch.T
 
 
 class _Flat(nn.Module):
-    """The twin behind a flat signature."""
+    """The replica behind a flat signature."""
 
-    def __init__(self, twin: nn.Module, call: Call, probe: Probe, target: Target, fed: list[int]) -> None:
+    def __init__(self, replica: nn.Module, call: Call, probe: Probe, target: Target, fed: list[int]) -> None:
         super().__init__()
-        self.twin = twin
+        self.replica = replica
         written = [output.written_to for output in probe.outputs if output.written_to is not None]
 
         def run(tensors: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
@@ -110,10 +106,10 @@ class _Flat(nn.Module):
                 leaves[index] = tensor.clone() if index in written or call.family.leaves[index] is None else tensor
             args, kwargs = call.arguments(with_metadata(leaves, call))
             flatten = tree.Flattener()
-            before = Contents(twin).outline
+            before = Contents(replica).outline
             with _Substitutions():
-                returns = flatten(twin.forward(*args, **kwargs))
-            if Contents(twin).outline != before:  # the probe saw it store the value that was there
+                returns = flatten(replica.forward(*args, **kwargs))
+            if Contents(replica).outline != before:  # the probe saw it store the value that was there
                 raise ExportError("forward() stores a size or a float in an attribute, which an engine would drop.")
             results = [*_matched(probe.returns, returns, flatten.leaves).values(), *(leaves[i] for i in written)]
             return tuple(
@@ -152,7 +148,7 @@ class _Substitutions(TorchFunctionMode):
         # It assumes that a dynamic size is not squeezed away, and does not record that it did.
         if func in (torch.squeeze, torch.Tensor.squeeze) and args and args[0].ndim:
             tensor, *given = args
-            asked = torch.utils._pytree.tree_leaves([given, kwargs]) or range(tensor.ndim)
+            asked = tree_leaves([given, kwargs]) or range(tensor.ndim)
             axes = [axis for axis in asked if tensor.shape[axis] == 1]
             return tensor.squeeze(axes) if axes else tensor.view_as(tensor)
         return func(*args, **kwargs)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+
+from monai_trt.torch_internals import tree_leaves
 
 # Functions that treat a 0-d tensor as they treat a float.
 _TENSOR_ARITHMETIC = """

@@ -4,12 +4,10 @@ from typing import Any
 
 import torch
 from monai.data import MetaTensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ..errors import ExportError
-from ..signature import Call
-
-_NO_DATA = torch.empty(0)
+from monai_trt.call.signature import Call
+from monai_trt.errors import ExportError
+from monai_trt.torch_internals import empty_subclass, tree_leaves, tree_map, tree_map_only
 
 
 class FakeMetaTensor(MetaTensor):
@@ -20,7 +18,7 @@ class FakeMetaTensor(MetaTensor):
 
     @staticmethod
     def __new__(cls: Any, *_: Any) -> "FakeMetaTensor":
-        return torch.Tensor._make_subclass(cls, _NO_DATA)
+        return empty_subclass(cls)
 
     def __init__(self, plain: torch.Tensor, source: int | None, is_batch: bool) -> None:
         self.plain, self.source, self._is_batch = plain, source, is_batch

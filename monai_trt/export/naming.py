@@ -4,7 +4,7 @@ import ast
 
 import onnx_ir as ir
 
-from .rewrites.own_kernels import MARK
+from monai_trt.graph.naming import ORIGIN, name_nodes
 
 
 def name_graph(graph: ir.Graph, inputs: list[str], outputs: list[str]) -> None:
@@ -16,17 +16,12 @@ def name_graph(graph: ir.Graph, inputs: list[str], outputs: list[str]) -> None:
             graph.append(copy)
             graph.outputs[index] = copy.outputs[0]
 
-    # The slash keeps every inner name apart from the arguments' names.
-    for index, value in enumerate(list(graph.initializers.values())):
-        value.name = f"weight/{index}"
     for index, node in enumerate(graph.all_nodes()):
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        module = next((scope for scope in reversed(scopes) if scope.startswith("twin.")), "").removeprefix("twin.")
-        node.name = f"{module}/{node.op_type}_{index}"
-        for key in node.metadata_props.keys() - {MARK}:  # stack traces, with their paths
-            del node.metadata_props[key]
-        for position, value in enumerate(node.outputs):
-            value.name = f"{node.name}:{position}"
+        paths = [scope.removeprefix("replica.") for scope in scopes if scope.startswith("replica.")]
+        node.metadata_props.clear()  # stack traces, with their paths
+        node.metadata_props[ORIGIN] = f"{paths[-1] if paths else ''}/{node.op_type}_{index}"
+    name_nodes(graph)
     for value, name in zip([*graph.inputs, *graph.outputs], [*inputs, *outputs], strict=True):
         value.name = name
     graph.metadata_props.clear()

@@ -7,20 +7,21 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.overrides import TorchFunctionMode
 
-from .. import tree
-from ..errors import ExportError, NeedsPyTorch
-from ..plan import Output
-from ..signature import Call
-from ..twin import make_twin
-from .adapters import adapt
-from .effects import Effects
-from .failure import TraceFailure, export_error
-from .floats import Watched, WatchFloats
-from .metatensor import with_metadata, without_metadata
-from .quiet import quiet
+from monai_trt.call import tree
+from monai_trt.call.signature import Call
+from monai_trt.errors import ExportError, NeedsPyTorch
+from monai_trt.export.adapters import adapt
+from monai_trt.export.effects import Effect, Effects
+from monai_trt.export.failure import NumPyUse, TraceFailure, export_error
+from monai_trt.export.floats import Watched, WatchFloats
+from monai_trt.export.metatensor import with_metadata, without_metadata
+from monai_trt.export.quiet import quiet
+from monai_trt.model.replica import make_replica
+from monai_trt.plan.manifest import Output
+from monai_trt.torch_internals import FakeTensorMode, storage_id
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def probe(module: nn.Module, call: Call, recording: Any) -> Probe:
 
 @contextmanager
 def faked(module: nn.Module, call: Call, gradients: bool = False) -> Iterator[tuple[nn.Module, list[Any]]]:
-    """A fake twin and fake leaves for the call, to run inside this context."""
+    """A fake replica and fake leaves for the call, to run inside this context."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
 
     def fake(tensor: torch.Tensor) -> torch.Tensor:
@@ -52,41 +53,43 @@ def faked(module: nn.Module, call: Call, gradients: bool = False) -> Iterator[tu
         return made.requires_grad_(gradients and trainable and tensor.is_floating_point())
 
     with torch.inference_mode(False), torch.set_grad_enabled(gradients):
-        twin = adapt(make_twin(module, fake))
+        replica = adapt(make_replica(module, fake))
         leaves = [
             leaf if kind is None else fake(leaf.detach())
             for leaf, kind in zip(call.leaves, call.family.leaves, strict=True)
         ]
         # torch.compile would remember, for good, any function that it meets under a dispatch mode.
         with mode, call.autocast(), torch.compiler.set_stance("force_eager"):
-            yield twin, with_metadata(leaves, call)
+            yield replica, with_metadata(leaves, call)
 
 
 def _run(module: nn.Module, call: Call, recording: AbstractContextManager[Any], gradients: bool) -> Probe:
     steering: set[int] = set()
-    with faked(module, call, gradients) as (twin, leaves):
+    with faked(module, call, gradients) as (replica, leaves):
         leaves = [
             Watched(leaf, frozenset([i]), steering) if type(leaf) is float else leaf for i, leaf in enumerate(leaves)
         ]
         inputs = [without_metadata(leaf) for leaf in leaves]
         args, kwargs = call.arguments(leaves)
         before = _layout((args, kwargs))
-        effects = Effects(twin, inputs)
+        effects = Effects(replica, inputs)
         try:
-            with effects, WatchFloats(), recording as names:
-                result = twin.forward(*args, **kwargs)
+            with effects, _NoNumPy(), WatchFloats(), recording as names:
+                result = replica.forward(*args, **kwargs)
         except ExportError:
             raise
         except Exception as error:
-            raise export_error(error, twin) from error
+            raise export_error(error, replica) from error
         effect = effects.unrepeatable(names)
         if not effect and _layout((args, kwargs)) != before:
-            effect = "changes a list, a dict or the shape of a tensor that it was given"
-    if effect and call.family.training and not effect.startswith("changes"):
-        raise NeedsPyTorch(f"forward() {effect} in training mode. Call .eval() to use an engine.")
+            effect = Effect("changes a list, a dict or the shape of a tensor that it was given", may_be_training=False)
+    if effect and call.family.training and effect.may_be_training:
+        raise NeedsPyTorch(f"forward() {effect.text} in training mode. Call .eval() to use an engine.")
     if effect:
-        cure = " If that only fills a cache, call orig_forward() once first." if "attribute" in effect else ""
-        raise ExportError(f"forward() of {type(module).__name__} {effect}, which an engine would drop or freeze.{cure}")
+        cure = " If that only fills a cache, call orig_forward() once first." if effect.may_fill_a_cache else ""
+        raise ExportError(
+            f"forward() of {type(module).__name__} {effect.text}, which an engine would drop or freeze.{cure}"
+        )
 
     flatten = tree.Flattener()
     try:
@@ -106,6 +109,13 @@ def _run(module: nn.Module, call: Call, recording: AbstractContextManager[Any], 
     return Probe(returns, outputs, frozenset(steering), views)
 
 
+class _NoNumPy(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.numpy, torch.Tensor.__array__):
+            raise NumPyUse
+        return func(*args, **kwargs or {})
+
+
 def _layout(arguments: Any) -> Any:
     flatten = tree.Flattener((Watched,), lenient=True)
     structure = flatten(arguments)
@@ -113,7 +123,7 @@ def _layout(arguments: Any) -> Any:
     return (
         structure,
         list(map(id, flatten.leaves)),
-        [(t.shape, t.stride(), t.untyped_storage()._cdata) for t in tensors],
+        [(t.shape, t.stride(), storage_id(t)) for t in tensors],
     )
 
 

@@ -10,16 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from monai_trt.maisi.diffusion.steps import LAST_SEED
+from monai_trt.maisi.distributed import Team
 from monai_trt.maisi.errors import MaisiError, check_range
-from monai_trt.maisi.outputs import Outputs, Record
-from monai_trt.maisi.ownership import REPORT, check_replaceable, sample_files
-from monai_trt.maisi.report import device_name, process_report, whole_report
+from monai_trt.maisi.job.settings import PathLike
+from monai_trt.maisi.job.sizes import format_size
+from monai_trt.maisi.output.files import Outputs, Record
+from monai_trt.maisi.output.ownership import REPORT, check_replaceable, sample_files
+from monai_trt.maisi.output.report import device_name, process_report, whole_report
 from monai_trt.maisi.sampler import Sampler, Volume
-from monai_trt.maisi.sampling import LAST_SEED
-from monai_trt.maisi.settings import PathLike
-from monai_trt.maisi.sizes import format_size
 from monai_trt.maisi.stopwatch import Stopwatch
-from monai_trt.maisi.team import Team
 from monai_trt.maisi.values import integer
 from monai_trt.maisi.writing import make_folder, write_json
 

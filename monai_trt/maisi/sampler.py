@@ -11,26 +11,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_trt.maisi import anatomy_sizes
-from monai_trt.maisi.anatomy import absent, keep_anatomy, labels_in, region_of
-from monai_trt.maisi.conditioning import Condition, Predictor
-from monai_trt.maisi.cropping import crop_warning
-from monai_trt.maisi.decoding import decode
 from monai_trt.maisi.definitions import instantiate
-from monai_trt.maisi.download import download
+from monai_trt.maisi.diffusion.conditioning import Condition, Predictor
+from monai_trt.maisi.diffusion.decoding import decode
+from monai_trt.maisi.diffusion.mask_generation import MaskGenerator
+from monai_trt.maisi.diffusion.steps import LAST_SEED, Noise, denoise, warn_of_skipped_steps
+from monai_trt.maisi.distributed import own_device
 from monai_trt.maisi.errors import check_range
-from monai_trt.maisi.job import plan_job
-from monai_trt.maisi.labels import LabelMap, resample
-from monai_trt.maisi.mask_generation import MaskGenerator
+from monai_trt.maisi.job import anatomy_sizes, plan_job
+from monai_trt.maisi.job.memory import capped
+from monai_trt.maisi.job.sizes import latent_shape
+from monai_trt.maisi.job.tiling import Tiling, image_tiling, mask_tiling
+from monai_trt.maisi.labels.anatomy import absent, keep_anatomy, labels_in, region_of
+from monai_trt.maisi.labels.label_map import LabelMap, resample
+from monai_trt.maisi.labels.quality import find_outliers
 from monai_trt.maisi.masks import Masks
-from monai_trt.maisi.memory import capped
+from monai_trt.maisi.masks.cropping import crop_warning
 from monai_trt.maisi.networks import Networks, checkpoint_names
-from monai_trt.maisi.quality import find_outliers
-from monai_trt.maisi.sampling import LAST_SEED, Noise, denoise, warn_of_skipped_steps
-from monai_trt.maisi.sizes import latent_shape
+from monai_trt.maisi.networks.download import download
 from monai_trt.maisi.stopwatch import Stopwatch
-from monai_trt.maisi.team import own_device
-from monai_trt.maisi.tiling import Tiling, image_tiling, mask_tiling
 from monai_trt.maisi.values import integer
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@ import zipfile
 import torch
 
 from monai_trt import release
-from monai_trt.backends import onnx_file
+from monai_trt.graph import onnx_file
 from tests.helpers import BACKEND, check, rand, record
 
 

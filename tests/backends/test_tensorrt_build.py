@@ -7,15 +7,16 @@ import pytest
 import torch
 
 from monai_trt import BuildError
-from monai_trt.backends import choose_backend, onnx_file
+from monai_trt.backends import choose_backend
 from monai_trt.errors import NeedsPyTorch
+from monai_trt.graph import onnx_file
 from tests.graphs import export
 from tests.helpers import Net, rand
 from tests.networks import NETWORKS
 
 pytest.importorskip("tensorrt_rtx", reason="needs TensorRT-RTX")
 
-from monai_trt.backends.tensorrt.build import build_plan
+from monai_trt.backends.tensorrt.build import build_engine
 from monai_trt.backends.tensorrt.limits import check_convolution_sizes
 
 LOG = logging.getLogger("monai_trt")
@@ -23,7 +24,7 @@ LOG = logging.getLogger("monai_trt")
 
 def plan_of(model, inputs, precision="fp16", build_args=None, **args):
     graph, _ = export(model, inputs, precision, **args)
-    return build_plan(graph.model, precision, graph.conditions.profiles, build_args or {}, LOG)
+    return build_engine(graph.model, precision, graph.conditions.profiles, build_args or {}, LOG)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])

@@ -1,13 +1,20 @@
 import importlib
+import shutil
 import sys
+from dataclasses import fields
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from monai_trt.contents import Contents
-from tests.helpers import Net, check, rand, record
+import monai_trt
+from monai_trt import trt_compile
+from monai_trt.cache import key
+from monai_trt.model.contents import Contents
+from monai_trt.options import Options
+from tests.helpers import BACKEND, DEVICE, Net, check, rand, record
 
 GAIN = 2
 
@@ -79,3 +86,56 @@ def test_an_edited_source_file_is_in_the_key(hook, tmp_path, monkeypatch):
         importlib.invalidate_caches()
         check(model := hook(seeded(forward)), rand())
         assert record(model).builds == builds
+
+
+KEYED = {
+    "precision": "tf32",
+    "hoist": ["x"],
+    "input_names": ["x"],
+    "build_args": {"builder_optimization_level": 1},
+    "input_profiles": [{"x": [[1, 4], [2, 4], [3, 4]]}],
+    "dynamic_batchsize": [1, 2, 3],
+    "verify": False,
+    "tolerance": 0.01,
+    "export_args": {"opset_version": 20},
+}
+UNKEYED = {
+    "method": "torch_trt",
+    "output_names": ["y"],
+    "output_lists": [[]],
+    "use_cuda_graph": True,
+    "timestamp": 1,
+    "fallback": True,
+    "forward_override": print,
+    "backend": BACKEND,
+    "max_engines": 1,
+}
+
+
+def test_each_option_makes_a_new_plan_or_shares_one(hook):
+    assert {field.name for field in fields(Options)} == {*KEYED, *UNKEYED, "is_part"}
+    check(hook(seeded()), rand())
+    for name, value in (KEYED | UNKEYED).items():
+        (model := hook(seeded(), **{name: value}))(rand())
+        assert (name, record(model).builds, record(model).engine_calls) == (name, name in KEYED, 1)
+
+
+def test_a_part_has_a_plan_of_its_own(tmp_path):
+    """It may not return a view, which a module that was hooked by name may."""
+    models = [seeded(lambda self, x: self.linear(x if x.sum() > 0 else -x)).to(DEVICE) for _ in range(2)]
+    check(trt_compile(models[0], tmp_path / "net", {"precision": "fp32"}, "linear"), rand())
+    check(trt_compile(models[1], tmp_path / "net", {"precision": "fp32", "fallback": True}), rand())
+    assert [record(model, "linear").builds for model in models] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("file", "counts"), [("graph/rewrites/constants.py", True), ("kernels/norm/affine.cu", True), ("cli/run.py", False)]
+)
+def test_our_own_sources_are_in_the_key(hook, tmp_path, monkeypatch, file, counts):
+    package = shutil.copytree(Path(monai_trt.__file__).parent, tmp_path / "package")
+    check(hook(seeded()), rand())
+    with (package / file).open("a") as source:
+        source.write("\n")
+    monkeypatch.setattr(key, "_OWN_SOURCES", key.sources_digest(package))
+    check(model := hook(seeded()), rand())
+    assert record(model).builds == counts

@@ -9,6 +9,7 @@ from monai_trt.cli import doctor
 
 def test_having_no_gpu_is_no_failure(bundle, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(doctor.metadata, "requires", lambda _: ["monai>=1.6"])
     result = bundle.cli("doctor")
     facts = dict(line.split(None, 1) for line in result.out.splitlines())
     assert result.code == 0
@@ -28,5 +29,5 @@ def test_a_gpu_without_tensorrt_gets_the_install_command(bundle, monkeypatch):
 
 
 def test_a_missing_dependency_fails_with_the_install_command(bundle, monkeypatch):
-    monkeypatch.setattr(doctor, "find_spec", lambda module: module != "ignite")
-    assert "`pip install pytorch-ignite`" in bundle.cli("doctor").error
+    monkeypatch.setattr(doctor.metadata, "requires", lambda _: ["monai>=1", "absent>=2", 'other; extra == "test"'])
+    assert "`pip install absent`" in bundle.cli("doctor").error

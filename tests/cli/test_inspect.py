@@ -8,7 +8,7 @@ import torch
 
 from monai_trt import trt_compile
 from monai_trt.cache.store import Entry, Store
-from monai_trt.plan import Plan
+from monai_trt.plan.manifest import Plan
 
 Pair = namedtuple("Pair", "logits total")
 

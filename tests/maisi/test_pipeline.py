@@ -6,7 +6,8 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from monai_trt.maisi import MaisiError, generate, outputs, pipeline
+from monai_trt.maisi import MaisiError, generate, pipeline
+from monai_trt.maisi.output import files as outputs
 from tests.maisi.tiny import checkpoints, save_checkpoints, torso, write_mask
 
 

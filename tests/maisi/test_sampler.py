@@ -7,8 +7,8 @@ import torch
 from monai_trt import status
 from monai_trt.maisi import MaisiError, Sampler, generate
 from monai_trt.maisi import sampler as sampler_module
-from monai_trt.maisi.anatomy_sizes import TABLE, complete_sizes
-from monai_trt.maisi.quality import find_outliers
+from monai_trt.maisi.job.anatomy_sizes import TABLE, complete_sizes
+from monai_trt.maisi.labels.quality import find_outliers
 from tests.maisi.tiny import checkpoints, save_checkpoints, torso, write_config, write_mask
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from monai_trt.maisi import MaisiError, Volume, writing
-from monai_trt.maisi.preview import draw_preview
+from monai_trt.maisi.output.preview import draw_preview
 from monai_trt.maisi.writing import whole, write_volume
 
 

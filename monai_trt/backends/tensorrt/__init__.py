@@ -5,15 +5,17 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ...export.rewrites import GENERAL, REWRITES
-from ...options import Profile
-from ...target import Target
-from ..protocol import Engine
-from . import chain
-from .build import build_plan
-from .device import on_device
-from .engine import TrtEngine
-from .library import IS_RTX, trt
+from monai_trt.backends.tensorrt.build import build_engine
+from monai_trt.backends.tensorrt.library import IS_RTX, trt
+from monai_trt.backends.tensorrt.steps import build_steps, load_step
+from monai_trt.graph.rewrites import FOR_FP32, FOR_HOPPER, GENERAL
+from monai_trt.kernels.partition import FOR_KERNELS
+from monai_trt.options import Profile
+from monai_trt.plan.target import Target
+from monai_trt.reporting import Log
+from monai_trt.runtime.cuda.device import on_device
+from monai_trt.runtime.cuda.engine import CudaEngine
+from monai_trt.runtime.engine import Engine
 
 _HOPPER = 9
 
@@ -35,24 +37,24 @@ class TensorRT:
     def target(self, precision: str) -> Target:
         halves = (torch.float16, torch.bfloat16)
         if precision == "fp32":  # it has no fused attention, and is chosen for accuracy, not speed
-            return Target(21, ("constants",), halves)
-        rewrites = REWRITES if precision != "tf32" and self._is_tuned else GENERAL
-        return Target(23 if hasattr(trt, "IAttention") else 21, tuple(rewrites), halves)
+            return Target(21, FOR_FP32, halves)
+        rewrites = {**GENERAL, **FOR_KERNELS, **FOR_HOPPER} if precision != "tf32" and self._is_tuned else GENERAL
+        return Target(23 if hasattr(trt, "IAttention") else 21, rewrites, halves)
 
     def environment(self) -> dict[str, str]:
         return {trt.__name__: trt.__version__, "gpu": torch.cuda.get_device_name(self._device)}
 
     def build(
-        self, model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Any
+        self, model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Log
     ) -> bytes:
         torch.cuda.empty_cache()  # the builder cannot use what torch has reserved
         with on_device(self._device):
-            return chain.build(
-                model, profiles, lambda part, ranges: build_plan(part, precision, ranges, build_args, log), log
+            return build_steps(
+                model, profiles, lambda part, ranges: build_engine(part, precision, ranges, build_args, log), log
             )
 
-    def load(self, plan: bytes, kernels: bytes | None, cuda_graph: bool) -> Engine:
+    def load(self, plan: bytes, runtime_cache: bytes | None, cuda_graph: bool) -> Engine:
         with on_device(self._device):
             if torch.cuda.mem_get_info()[0] < 2 * len(plan) + 2**30:  # TensorRT allocates the weights itself
                 torch.cuda.empty_cache()
-            return TrtEngine(chain.load_step(plan, kernels, self._device), self._device, cuda_graph)
+            return CudaEngine(load_step(plan, runtime_cache, self._device), self._device, cuda_graph)

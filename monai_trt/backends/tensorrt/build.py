@@ -1,23 +1,26 @@
-"""From an ONNX model to a plan. TensorRT-RTX does this without a GPU."""
+"""From an ONNX model to a serialised engine. TensorRT-RTX does this without a GPU."""
 
 import inspect
 import tempfile
+import traceback
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from polygraphy.backend import trt as polygraphy
+from polygraphy.backend.trt.util import fail_unavailable
 from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
-from ...errors import BuildError, unknown
-from ...options import Profile
-from .. import onnx_file
-from .full_precision import split_products
-from .layout import set_formats
-from .library import IS_RTX, LOG, trt
-from .limits import check_convolution_sizes
-from .progress import monitor
+from monai_trt.backends.tensorrt.library import IS_RTX, LOG, trt
+from monai_trt.backends.tensorrt.limits import check_convolution_sizes
+from monai_trt.backends.tensorrt.progress import monitor
+from monai_trt.errors import BuildError, unknown
+from monai_trt.graph import onnx_file
+from monai_trt.graph.full_precision import split_products
+from monai_trt.kernels.partition.layout import is_channels_last
+from monai_trt.options import Profile
+from monai_trt.reporting import Log
 
 # What a strongly typed network has no use for: its precision is in the graph, and its profiles are options of ours.
 _SUPERSEDED = {
@@ -35,8 +38,8 @@ _SUPERSEDED = {
 _SUPERSEDED |= {"strip_plan", "refittable", "version_compatible", "exclude_lean_runtime"}
 
 
-def build_plan(
-    model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Any
+def build_engine(
+    model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Log
 ) -> bytes:
     if not IS_RTX:
         check_convolution_sizes(model, profiles)
@@ -50,7 +53,7 @@ def build_plan(
             monitor(log) as progress,
         ):
             builder, network, parser = _parse(model, folder)
-            set_formats(network, model.graph)
+            _set_formats(network, model.graph)
             settings = {"progress_monitor": progress, **_usable(build_args, builder, log)}
             if IS_RTX and torch.cuda.is_available() and "compute_capabilities" not in settings:
                 settings.setdefault(
@@ -71,6 +74,13 @@ def _parse(model: ir.Model, folder: str) -> tuple[Any, Any, Any]:
         parsed = polygraphy.network_from_onnx_path(str(onnx_file.to_files(model, folder)), strongly_typed=True)
     # Without leave to decompose it, attention fails to build wherever no fused kernel fits.
     return polygraphy.set_decomposable_attentions(parsed) if hasattr(trt, "IAttention") else parsed
+
+
+def _set_formats(network: Any, graph: ir.Graph) -> None:
+    marked = {value.name for value in (*graph.inputs, *graph.outputs) if is_channels_last(value)}
+    tensors = [*map(network.get_input, range(network.num_inputs)), *map(network.get_output, range(network.num_outputs))]
+    for tensor in (tensor for tensor in tensors if tensor.name in marked):
+        tensor.allowed_formats = 1 << int(trt.TensorFormat.DHWC8 if len(tensor.shape) == 5 else trt.TensorFormat.HWC8)
 
 
 def _profile(profile: Profile) -> Any:
@@ -96,7 +106,7 @@ def _keywords(config_class: Any) -> set[str]:
     }
 
 
-def _usable(build_args: dict[str, Any], builder: Any, log: Any) -> dict[str, Any]:
+def _usable(build_args: dict[str, Any], builder: Any, log: Log) -> dict[str, Any]:
     """The `build_args` that this TensorRT still has. Each is tried on an empty config."""
     usable = {}
     known = _keywords(polygraphy.CreateConfig) | _keywords(_config_class())
@@ -108,7 +118,9 @@ def _usable(build_args: dict[str, Any], builder: Any, log: Any) -> dict[str, Any
             if not dropped:
                 _config_class()(**{key: value})(builder, None)
         except PolygraphyException as error:
-            dropped = "is not available" in str(error)
+            dropped = any(
+                frame.f_code is fail_unavailable.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)
+            )
         except (TypeError, ValueError, AttributeError) as error:
             raise BuildError(f"build_args {key!r} cannot be {value!r}: {error}") from None
         if dropped:

@@ -1,12 +1,12 @@
-"""A TensorRT plan, loaded, with its execution context."""
+"""A TensorRT engine, loaded, with its execution context."""
 
 from typing import Any
 
 import torch
 
-from ...errors import RunError, ShapeError
-from ...options import Shape
-from .library import IS_RTX, LOG, trt
+from monai_trt.backends.tensorrt.library import IS_RTX, LOG, trt
+from monai_trt.errors import RunError, ShapeError
+from monai_trt.options import Shape
 
 _DTYPES = {
     trt.float32: torch.float32,
@@ -37,13 +37,13 @@ class _Profiler(trt.IProfiler):
 
 
 class Context:
-    def __init__(self, plan: bytes, kernels: bytes | None) -> None:
+    def __init__(self, serialised: bytes, runtime_cache: bytes | None) -> None:
         LOG.take()
         trt.init_libnvinfer_plugins(LOG, "")
         self._runtime = trt.Runtime(LOG)
-        self._engine = engine = _checked(self._runtime.deserialize_cuda_engine(plan), "load the plan")
-        self._kernels: Any = None
-        self._context = _checked(self._create_context(kernels), "create an execution context")
+        self._engine = engine = _checked(self._runtime.deserialize_cuda_engine(serialised), "load the plan")
+        self._runtime_cache: Any = None
+        self._context = _checked(self._create_context(runtime_cache), "create an execution context")
 
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self.dtypes = {name: _DTYPES[engine.get_tensor_dtype(name)] for name in names}
@@ -54,9 +54,9 @@ class Context:
 
         self._scratch_bytes = 0
         self._settings_seen: set[Any] = set()
-        self._settings_saved = 1 if kernels else 0
+        self._settings_saved = 1 if runtime_cache else 0
 
-    def _create_context(self, kernels: bytes | None) -> Any:
+    def _create_context(self, runtime_cache: bytes | None) -> Any:
         strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if not IS_RTX:
             return self._engine.create_execution_context(strategy)
@@ -64,16 +64,17 @@ class Context:
         config.set_execution_context_allocation_strategy(strategy)
         # The default runs slow kernels for a new shape while it compiles, and a CUDA graph would keep those.
         config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-        self._kernels = _checked(config.create_runtime_cache(), "create a kernel cache")
-        self._kernels_fit = bool(kernels and self._kernels.deserialize(kernels))  # not after a change of driver
-        _checked(config.set_runtime_cache(self._kernels), "use the kernel cache")
+        self._runtime_cache = _checked(config.create_runtime_cache(), "create a runtime cache")
+        # It does not fit after a change of driver.
+        self._is_saved = bool(runtime_cache and self._runtime_cache.deserialize(runtime_cache))
+        _checked(config.set_runtime_cache(self._runtime_cache), "use the runtime cache")
         return self._engine.create_execution_context(config)
 
-    def new_kernels(self) -> bytes | None:
-        if self._kernels is None or (self._kernels_fit and len(self._settings_seen) <= self._settings_saved):
+    def new_runtime_cache(self) -> bytes | None:
+        if self._runtime_cache is None or (self._is_saved and len(self._settings_seen) <= self._settings_saved):
             return None
-        self._kernels_fit, self._settings_saved = True, len(self._settings_seen)
-        serialized = self._kernels.serialize()
+        self._is_saved, self._settings_saved = True, len(self._settings_seen)
+        serialized = self._runtime_cache.serialize()
         return None if serialized is None else bytes(serialized)
 
     def configure(self, profile: int, shapes: list[Shape], stream: int) -> tuple[list[Shape], int]:
@@ -111,7 +112,7 @@ class Context:
 
     def __del__(self) -> None:
         """TensorRT's objects must not go before those made from them."""
-        for name in ("_context", "_config", "_kernels", "_engine", "_runtime"):
+        for name in ("_context", "_config", "_runtime_cache", "_engine", "_runtime"):
             vars(self).pop(name, None)
 
 

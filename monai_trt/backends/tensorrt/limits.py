@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
-from ...errors import BuildError
-from ...options import Profile
-from ..sizes import shape_at
+from monai_trt.errors import BuildError
+from monai_trt.graph.sizes import shape_at
+from monai_trt.options import Profile
 
 MAX_ELEMENTS = 2**31 - 1
 

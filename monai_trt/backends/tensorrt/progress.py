@@ -3,17 +3,17 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from tqdm import tqdm
 
-from .library import trt
+from monai_trt.backends.tensorrt.library import trt
+from monai_trt.reporting import Log
 
 _SECONDS_BETWEEN_LINES = 30
 
 
 class _Monitor(trt.IProgressMonitor):
-    def __init__(self, bar: tqdm, log: Any) -> None:
+    def __init__(self, bar: tqdm, log: Log) -> None:
         super().__init__()
         self._bar, self._log, self._last_line = bar, log, time.monotonic()
         self._totals: dict[str, int] = {}
@@ -43,7 +43,7 @@ class _Monitor(trt.IProgressMonitor):
 
 
 @contextmanager
-def monitor(log: Any) -> Iterator[_Monitor]:
+def monitor(log: Log) -> Iterator[_Monitor]:
     with tqdm(desc="Building", disable=None, leave=False, delay=1, miniters=0) as bar:
         progress = _Monitor(bar, log)
         try:

@@ -1,0 +1,1 @@
+"""From a call to a plan that passes verification."""

@@ -1,0 +1,56 @@
+"""Has the backend build a candidate: in one piece, or in two stages with `hoist`."""
+
+import onnx_ir as ir
+
+from monai_trt.backends import Backend
+from monai_trt.builder.candidates import Candidate
+from monai_trt.call.signature import Call
+from monai_trt.errors import BuildError
+from monai_trt.export.quiet import quiet
+from monai_trt.graph.precision import lowered
+from monai_trt.graph.sizes import profiles_of_part
+from monai_trt.graph.stages import split_stages
+from monai_trt.options import Options, Profile
+from monai_trt.plan.manifest import Manifest
+from monai_trt.plan.plan import Plan
+from monai_trt.reporting import Log
+from monai_trt.runtime.packing import pack
+
+
+def assemble(candidate: Candidate, call: Call, backend: Backend, options: Options, log: Log) -> Plan:
+    export, precision = candidate.export, candidate.precision
+    hoisted = [call.names[index] for index in call.positions(options.hoist) if call.names[index] in export.inputs]
+    with quiet():
+        model = lowered(candidate.model, precision)
+    stages = _stages(model, hoisted, export.conditions.profiles, log)
+    log.announce("build", f"Building the {precision.name} plan with {backend.name}")
+    try:
+        parts = [backend.build(stage, precision.name, ranges, options.build_args, log) for stage, ranges in stages]
+    except OSError as error:
+        raise BuildError(f"A temporary file cannot be written: {error}. Set TMPDIR to a disk with room.") from error
+    manifest = Manifest(
+        backend.name,
+        precision.name,
+        export.inputs,
+        export.outputs,
+        export.returns,
+        export.conditions,
+        fp32_layers=tuple(sorted(precision.kept | precision.widened)),
+        hoisted=tuple(hoisted) if len(parts) > 1 else (),
+    )
+    return Plan(call.family, call.names, manifest, pack(parts) if len(parts) > 1 else parts[0])
+
+
+def _stages(
+    model: ir.Model, hoisted: list[str], profiles: tuple[Profile, ...], log: Log
+) -> list[tuple[ir.Model, tuple[Profile, ...]]]:
+    """The graphs to build, with their profiles: two, or the model alone if nothing is hoisted."""
+    try:
+        if hoisted and (split := split_stages(model, hoisted)):
+            return [(stage, profiles_of_part(stage, model, profiles)) for stage in split]
+        problem = "no work depends on them alone"
+    except ValueError as error:
+        problem = str(error)
+    if hoisted:
+        log.info(f"{', '.join(hoisted)} not hoisted: {problem}.")
+    return [(model, profiles)]

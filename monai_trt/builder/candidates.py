@@ -1,0 +1,73 @@
+"""The engines to try for one call, as a flat list. Each but the first answers the way in which the last one failed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from monai_trt.backends import Backend
+from monai_trt.errors import ToleranceError, TrtCompileError
+from monai_trt.export.capture import Export
+from monai_trt.graph.naming import name_nodes
+from monai_trt.graph.precision import Precision
+from monai_trt.graph.rewrites import PLAIN, Rewrites, apply_rewrites
+
+Repairs = Callable[[ir.Graph, str, float], Iterator[Precision]]  # from a graph, its precision and its error
+
+
+@dataclass(frozen=True)
+class Candidate:
+    export: Export
+    model: ir.Model  # a rewritten clone of the export's
+    is_rewritten: bool  # beyond the folding of constants
+    precision: Precision
+    note: str = ""  # how it differs from the first
+
+    @classmethod
+    def of(cls, export: Export, rewrites: Rewrites, precision: Precision, note: str = "") -> "Candidate":
+        model = export.model.clone()
+        changes = apply_rewrites(model, rewrites)
+        name_nodes(model.graph)
+        return cls(export, model, any(changes[name] for name in changes.keys() - PLAIN.keys()), precision, note)
+
+
+class Candidates:
+    """The asked engine, at most four repairs of its precision, and at most two other forms of its graph.
+
+    All are clones of one export, but for the last form: `fixed` exports the call for its own shapes and floats.
+    """
+
+    def __init__(
+        self,
+        export: Export,
+        fixed: Callable[[TrtCompileError], Export] | None,
+        backend: Backend,
+        asked: str,
+        repairs: Repairs,
+    ) -> None:
+        self._backend, self._asked, self._find_repairs = backend, asked, repairs
+        rewrites, precision = backend.target(asked).rewrites, Precision(asked)
+        self.first = self._form = Candidate.of(export, rewrites, precision)
+        self._repairs: Iterator[Precision] | None = None
+        self._forms: list[Callable[[TrtCompileError], Candidate]] = []
+        if self.first.is_rewritten:  # rewrites are exact, but a backend may refuse or miscompile their unusual forms
+            self._forms.append(lambda _: Candidate.of(export, PLAIN, precision, "without rewrites"))
+        if fixed:
+            self._forms.append(lambda cause: Candidate.of(fixed(cause), rewrites, precision, "for this call alone"))
+
+    def after(self, failure: TrtCompileError) -> Candidate | None:
+        if isinstance(failure, ToleranceError) and (repair := self._repair(failure.error)):
+            if repair.name == "fp32":
+                return Candidate.of(self._form.export, self._backend.target("fp32").rewrites, repair, "in fp32")
+            return replace(self._form, precision=repair, note=f"in {repair}")
+        if not self._forms:
+            return None
+        self._form = self._forms.pop(0)(failure)
+        return self._form
+
+    def _repair(self, error: float) -> Precision | None:
+        """The repairs start at the first miss that rounding can explain, and never start again."""
+        repairs = self._repairs or self._find_repairs(self._form.model.graph, self._asked, error)
+        if repair := next(repairs, None):
+            self._repairs = repairs
+        return repair

@@ -1,0 +1,95 @@
+"""The shapes and float values for which an exported graph is right.
+
+Tracing follows one path through forward(). What that path assumed about sizes is kept as small
+expression trees, which are plain JSON: a number, a symbol, or [operator, operand, ...].
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+
+from monai_trt.call.ranges import holds, named_shapes
+from monai_trt.call.signature import Call
+from monai_trt.options import Profile, Shape
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "And": lambda *terms: all(terms),
+    "Or": lambda *terms: any(terms),
+    "Not": operator.not_,
+    "Max": max,
+    "Min": min,
+    "Pow": operator.pow,
+    "PowByNatural": operator.pow,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "IntTrueDiv": operator.truediv,
+    "FloatTrueDiv": operator.truediv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "ToFloat": float,
+    "TruncToInt": math.trunc,
+    "FloorToInt": math.floor,
+    "CeilToInt": math.ceil,
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "LessThan": operator.le,
+    "StrictLessThan": operator.lt,
+    "GreaterThan": operator.ge,
+    "StrictGreaterThan": operator.gt,
+}
+
+
+@dataclass(frozen=True)
+class Conditions:
+    shapes: dict[str, list[int | str]]  # for each tensor input, a size or a symbol per axis
+    guards: list[Any]
+    profiles: tuple[Profile, ...]  # empty if the shapes are static
+    floats: dict[str, str]  # the floats that are frozen into the graph, in hex
+
+    def admit(self, call: Call) -> bool:
+        return self.admit_floats(call) and self.profile_for(named_shapes(call)) is not None
+
+    def admit_floats(self, call: Call) -> bool:
+        return all(call.leaves[call.aliases[name]].hex() == value for name, value in self.floats.items())
+
+    def profile_for(self, shapes: dict[str, Shape]) -> int | None:
+        """The first profile that serves these shapes, or None if the graph is not right for them."""
+        symbols: dict[str, int] = {}
+        for name, axes in self.shapes.items():
+            for axis, size in zip(axes, shapes[name], strict=True):
+                if size != (symbols.setdefault(axis, size) if isinstance(axis, str) else axis):
+                    return None
+        try:
+            if not all(_evaluate(guard, symbols) for guard in self.guards):
+                return None
+        except ZeroDivisionError:
+            return None
+        return next((index for index, profile in enumerate(self.profiles or ({},)) if holds(profile, shapes)), None)
+
+    def batched(self) -> list[str]:
+        return [name for name, axes in self.shapes.items() if axes and isinstance(axes[0], str)]
+
+
+def encode(expression: Any, symbols: set[str]) -> Any:
+    """A sympy expression as a tree. Raises ValueError if it could not be evaluated from `symbols`."""
+    if expression in (sympy.true, sympy.false) or isinstance(expression, sympy.Integer):
+        return int(expression) if isinstance(expression, sympy.Integer) else bool(expression)
+    if isinstance(expression, sympy.Float):
+        return float(expression)
+    if isinstance(expression, sympy.Symbol) and expression.name in symbols:
+        return expression.name
+    if (name := type(expression).__name__) in _OPERATORS:
+        return [name, *(encode(operand, symbols) for operand in expression.args)]
+    raise ValueError(f"cannot check {expression} from the inputs' shapes")
+
+
+def _evaluate(expression: Any, symbols: dict[str, int]) -> Any:
+    if isinstance(expression, list):
+        return _OPERATORS[expression[0]](*(_evaluate(operand, symbols) for operand in expression[1:]))
+    return symbols[expression] if isinstance(expression, str) else expression

@@ -1,0 +1,1 @@
+"""What `inspect`, `doctor` and `bench` may see beyond the public interface. It is their only way further in."""

@@ -1,0 +1,46 @@
+"""What a benchmark needs: errors as verification measures them, a hook's own costs, and a peer's plain engine."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from monai_trt.backends import choose_backend
+from monai_trt.builder.verify import relative_error, without_tf32
+from monai_trt.export.quiet import quiet
+from monai_trt.hook import hooks_under
+from monai_trt.reporting import Log
+from monai_trt.torch_internals import tree_leaves
+
+__all__ = ["checks_of", "layer_times", "plain_engine", "relative_error", "without_tf32"]
+
+
+def checks_of(model: nn.Module, inputs: dict[str, Any]) -> Callable[[], object]:
+    """Runs all that a hooked model checks before its engine runs."""
+    hook = hooks_under(model)[""]
+    return lambda: hook.select((), inputs)
+
+
+def layer_times(model: nn.Module, inputs: dict[str, Any]) -> list[tuple[str, float]]:
+    call, runner = hooks_under(model)[""].select((), inputs)
+    return runner.engine.layer_times(runner.inputs(call), 0)
+
+
+def plain_engine(network: nn.Module, inputs: dict[str, Any], precision: str) -> Callable[[], list[torch.Tensor]]:
+    """torch's own export, as it comes, in a default engine."""
+    backend = choose_backend("auto", next(network.parameters()).device)
+    with quiet():
+        program = torch.onnx.export(
+            network, kwargs=inputs, opset_version=backend.target(precision).opset, verbose=False
+        )
+    assert program is not None
+    engine = backend.load(backend.build(program.model, precision, (), {}, Log(None, "peer")), None, False)
+    feeds = {str(value.name): x for value, x in zip(program.model.graph.inputs, tree_leaves(inputs), strict=True)}
+    names = [str(value.name) for value in program.model.graph.outputs]
+
+    def run() -> list[torch.Tensor]:
+        outputs = engine(feeds, 0)
+        return [outputs[name] for name in names]
+
+    return run

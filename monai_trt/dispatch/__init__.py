@@ -1,0 +1,1 @@
+"""Which runner answers a call."""

@@ -1,0 +1,127 @@
+"""Replaces nodes. Every new value has its type and shape, which the lowering of precision and the size checks read."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from monai_trt.graph.matching import shape_of
+
+
+class Editor:
+    """Adds nodes in front of the one that they replace. A result has the type of its node's first input."""
+
+    def __init__(self, graph: ir.Graph, replaced: ir.Node) -> None:
+        self._graph, self._replaced = graph, replaced
+        numbers = graph.meta.setdefault("edits", count())  # a replacement inherits a name, and may be replaced in turn
+        self._names = (f"{replaced.outputs[0].name}/{index}" for index in numbers)
+
+    def node(
+        self, op_type: str, inputs: Sequence[ir.Value | np.ndarray | None], shape: Sequence[Any], **attributes: Any
+    ) -> ir.Value:
+        values = [self.constant(item) if isinstance(item, np.ndarray) else item for item in inputs]
+        result = self.value(values[0].dtype if values[0] else None, shape)
+        self.insert(ir.node(op_type, values, attributes, outputs=[result], name=result.name))
+        return result
+
+    def value(self, dtype: ir.DataType | None, shape: Sequence[Any]) -> ir.Value:
+        return ir.val(next(self._names), dtype, ir.Shape(shape))
+
+    def insert(self, node: ir.Node) -> None:
+        node.metadata_props.update(self._replaced.metadata_props)
+        self._graph.insert_before(self._replaced, node)
+
+    def replace_with(self, value: ir.Value) -> None:
+        value.name = self._replaced.outputs[0].name
+        ir.convenience.replace_all_uses_with(self._replaced.outputs[0], value, replace_graph_outputs=True)
+        self._graph.remove(self._replaced, safe=True)
+
+    def constant(self, array: np.ndarray) -> ir.Value:
+        tensor = ir.tensor(np.asarray(array, order="C"), name=next(self._names))
+        value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape))
+        value.const_value = tensor
+        self._graph.register_initializer(value)
+        return value
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        result = self.node("Cast", [value], shape_of(value), to=int(dtype))
+        result.dtype = dtype
+        return result
+
+    def pad(self, value: ir.Value, axis: int, count: int, filling: float = 0) -> ir.Value:
+        """At the end of the axis."""
+        shape, after = shape_of(value), [0] * len(shape_of(value))
+        shape[axis], after[axis] = shape[axis] + count, count
+        return self.node("Pad", [value, integers([0] * len(shape) + after), np.array(filling, np.float32)], shape)
+
+    def reshape(self, value: ir.Value, sizes: Sequence[int]) -> ir.Value:
+        """`sizes` follow the batch, which is kept as it is and so may be dynamic."""
+        return self.node("Reshape", [value, integers([0, *sizes])], [shape_of(value)[0], *sizes])
+
+    def slice(self, value: ir.Value, bounds: dict[int, tuple[int, int | None]]) -> ir.Value:
+        """`bounds` holds a start and a stop, as in Python, for each axis that is cut."""
+        shape = shape_of(value)
+        spans = {axis: range(shape[axis])[start:stop] for axis, (start, stop) in bounds.items()}
+        starts, stops = [span.start for span in spans.values()], [span.stop for span in spans.values()]
+        shape = [len(spans[axis]) if axis in spans else size for axis, size in enumerate(shape)]
+        return self.node("Slice", [value, integers(starts), integers(stops), integers(list(spans))], shape)
+
+    def concat(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
+        shape = shape_of(values[0])
+        shape[axis] = sum(shape_of(value)[axis] for value in values)
+        return self.node("Concat", values, shape, axis=axis)
+
+    def transpose(self, value: ir.Value, order: Sequence[int]) -> ir.Value:
+        shape = shape_of(value)
+        order = [axis % len(shape) for axis in order]
+        return self.node("Transpose", [value], [shape[axis] for axis in order], perm=order)
+
+    def channels_last(self, value: ir.Value) -> ir.Value:
+        return self.transpose(value, [0, *range(2, len(shape_of(value))), 1])
+
+    def channels_first(self, value: ir.Value) -> ir.Value:
+        return self.transpose(value, [0, -1, *range(1, len(shape_of(value)) - 1)])
+
+    def sum(self, terms: Sequence[ir.Value]) -> ir.Value:
+        return reduce(lambda total, term: self.node("Add", [total, term], shape_of(total)), terms)
+
+    def biased(self, value: ir.Value, bias: np.ndarray | None) -> ir.Value:
+        shape = shape_of(value)
+        return value if bias is None else self.node("Add", [value, bias.reshape(-1, *[1] * len(shape[2:]))], shape)
+
+    def convolution(
+        self,
+        source: ir.Value,
+        weight: np.ndarray,
+        bias: np.ndarray | None = None,
+        strides: Sequence[int] = (),
+        padding: tuple[int, int] = (1, 1),
+    ) -> ir.Value:
+        """`padding` is the zeros before and after each axis."""
+        batch, _, *sizes = shape_of(source)
+        kernel, strides = weight.shape[2:], strides or [1] * len(sizes)
+        sizes = [
+            (size + sum(padding) - taps) // stride + 1
+            for size, taps, stride in zip(sizes, kernel, strides, strict=True)
+        ]
+        pads = [side for side in padding for _ in sizes]
+        weights = [weight] if bias is None else [weight, bias]
+        return self.node("Conv", [source, *weights], [batch, len(weight), *sizes], pads=pads, strides=strides)
+
+
+def integers(values: Sequence[int]) -> np.ndarray:
+    return np.array(values, np.int64)
+
+
+def replace_nodes(model: ir.Model, replacement: Callable[[Editor, ir.Node], ir.Value | None]) -> int:
+    """Offers each node to `replacement`, which returns an equal of its output, or None to leave it."""
+    changed = 0
+    for node in list(model.graph):
+        edit = Editor(model.graph, node)
+        if (value := replacement(edit, node)) is not None:
+            edit.replace_with(value)
+            changed += 1
+    return changed

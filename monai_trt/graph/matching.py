@@ -1,0 +1,183 @@
+"""Recognises the nodes that the rewrites start from, by every attribute that decides what they compute."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+# The coordinate transformations of align_corners=False, and those that repeat each element, with their roundings.
+_CENTRED = ("half_pixel", "pytorch_half_pixel")
+_REPEATING = {
+    *product(["asymmetric"], ["floor", "round_prefer_floor"]),
+    *product(_CENTRED, ["round_prefer_floor", "round_prefer_ceil"]),
+}
+
+KERNEL_MARK = "monai_trt.kernel"  # in the metadata of a node that a kernel of ours will replace
+
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_UNFUSED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Normalization")
+
+
+@dataclass(frozen=True)
+class ConvolutionNode:
+    source: ir.Value
+    weight: np.ndarray  # output channels first, even for a transposed one
+    bias: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class NormNode:
+    source: ir.Value
+    groups: int
+    scale: np.ndarray
+    bias: np.ndarray
+    epsilon: float
+
+
+def is_a(node: ir.Node | None, *op_types: str) -> bool:
+    return node is not None and not node.domain and node.op_type in op_types
+
+
+def is_marked(node: ir.Node | None) -> bool:
+    return node is not None and KERNEL_MARK in node.metadata_props
+
+
+def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
+    return None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
+
+
+def shape_of(value: ir.Value | None) -> list[Any]:
+    return list((value and value.shape) or ())
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    return value.consumers()[0] if len(value.uses()) == 1 and not value.is_graph_output() else None
+
+
+def private_producer(value: ir.Value | None) -> ir.Node | None:
+    """The node that gives a value with only one reader."""
+    return value.producer() if value is not None and only_reader(value) else None
+
+
+def has_subgraphs(graph: ir.Graph) -> bool:
+    """The bodies of If and Loop read values that are not among their inputs, so such a graph cannot be split."""
+    return next(graph.subgraphs(), None) is not None
+
+
+def unmasked_attention(node: ir.Node) -> list[ir.Value] | None:
+    """The query, key and value, if the node has no other input and only its first output is used."""
+    given = [value for value in node.inputs if value is not None]
+    extras = any(extra.uses() or extra.is_graph_output() for extra in node.outputs[1:])
+    return given if is_a(node, "Attention") and len(given) == 3 and not extras else None
+
+
+def convolution(
+    node: ir.Node, op_type: str, *, kernel: int, stride: int, padding: int, output_padding: int = 0
+) -> ConvolutionNode | None:
+    """The node, if it is a dense convolution with constant weights and these settings on every axis."""
+    if not is_a(node, op_type):
+        return None
+    source, weight, bias = (*node.inputs, None)[:3]
+    weights, biases = constant(weight), constant(bias)
+    if source is None or not is_image(source) or weights is None or (bias is not None and biases is None):
+        return None
+    attributes = node.attributes
+    settings = [
+        ("strides", stride, 1),
+        ("pads", padding, 0),
+        ("output_padding", output_padding, 0),
+        ("dilations", 1, 1),
+    ]
+    if (
+        set(weights.shape[2:]) != {kernel}
+        or any(set(attributes.get_ints(name, [default])) != {wanted} for name, wanted, default in settings)
+        or attributes.get_int("group", 1) != 1
+        or attributes.get_string("auto_pad", "NOTSET") != "NOTSET"
+        or "output_shape" in attributes
+    ):
+        return None
+    array = weights.numpy().swapaxes(0, 1) if op_type == "ConvTranspose" else weights.numpy()
+    return ConvolutionNode(source, array, None if biases is None else biases.numpy())
+
+
+def normalisation(node: ir.Node | None) -> NormNode | None:
+    """The node, if it is an instance or group norm of an image, with constant weights."""
+    if node is None or not is_a(node, "InstanceNormalization", "GroupNormalization"):
+        return None
+    source, *given = node.inputs
+    if source is None or not is_image(source):
+        return None
+    channels = shape_of(source)[1]
+    affine = [tensor.numpy() for value in given if (tensor := constant(value)) is not None]
+    if [array.shape for array in affine] != [(channels,)] * 2:  # before opset 21, they were a group's
+        return None
+    groups, epsilon = node.attributes.get_int("num_groups", channels), node.attributes.get_float("epsilon", 1e-5)
+    return NormNode(source, groups, affine[0], affine[1], epsilon)
+
+
+def doubled(node: ir.Node | None, mode: str) -> ir.Value | None:
+    """The node's input, if it is a Resize in this mode that doubles every spatial size and nothing else."""
+    if node is None or not is_a(node, "Resize"):
+        return None
+    source, _, scales = (*node.inputs, None, None)[:3]
+    if source is None or not is_image(source):
+        return None
+    batch, channels, *sizes = shape_of(source)
+    if scales is None:
+        named = batch != ir.SymbolicDim(None)  # two unnamed sizes compare equal, and may differ
+        exact = named and shape_of(node.outputs[0]) == [batch, channels, *(2 * size for size in sizes)]
+    else:  # the shapes would not tell: a scale of 2.1 doubles a small size too, but samples elsewhere
+        exact = (factors := constant(scales)) is not None and factors.numpy().tolist() == [1, 1, *[2] * len(sizes)]
+    attributes = node.attributes
+    transformation = attributes.get_string("coordinate_transformation_mode", "half_pixel")
+    rounding = attributes.get_string("nearest_mode", "round_prefer_floor")
+    matches = (
+        exact
+        and "axes" not in attributes
+        and attributes.get_string("mode", "nearest") == mode
+        and (transformation in _CENTRED if mode == "linear" else (transformation, rounding) in _REPEATING)
+        and attributes.get_string("keep_aspect_ratio_policy", "stretch") == "stretch"
+        and not attributes.get_int("antialias", 0)
+        and not attributes.get_int("exclude_outside", 0)
+    )
+    return source if matches else None
+
+
+def upsampled_convolution(node: ir.Node, mode: str) -> ConvolutionNode | None:
+    """The node, if it is a size-keeping convolution with kernel 3 after a doubling. Its source is the doubling's."""
+    if not node.inputs or node.inputs[0] is None or (source := doubled(node.inputs[0].producer(), mode)) is None:
+        return None
+    found = convolution(node, "Conv", kernel=3, stride=1, padding=1)
+    return None if found is None else replace(found, source=source)
+
+
+def samples(value: ir.Value | None) -> int:
+    """A dynamic batch counts as 1."""
+    batch = shape_of(value)[0]
+    return batch if isinstance(batch, int) else 1
+
+
+def voxels(image: ir.Value) -> int:
+    """Of all samples."""
+    return samples(image) * math.prod(shape_of(image)[2:])
+
+
+def is_fused_into_output(value: ir.Value) -> bool:
+    """Whether the graph returns the value, after elementwise work alone, and no product or norm reads it as it is."""
+    if any(node.op_type.endswith(_UNFUSED) for node in value.consumers()):
+        return False
+    seen, waiting = {value}, [value]
+    while waiting:
+        readers = [node for node in waiting.pop().consumers() if not node.op_type.endswith(_UNFUSED)]
+        waiting += (new := {output for node in readers for output in node.outputs} - seen)
+        seen |= new
+    return any(item.is_graph_output() for item in seen)
+
+
+def is_image(value: ir.Value) -> bool:
+    """Only the batch may be dynamic. Splitting three spatial axes in two takes all of TensorRT's 8 dimensions."""
+    shape = shape_of(value)
+    return value.dtype in _FLOATS and 3 <= len(shape) <= 5 and all(isinstance(n, int) for n in shape[1:])

@@ -1,0 +1,28 @@
+"""Names nodes after the modules that made them, for errors, profiles and repairs."""
+
+import onnx_ir as ir
+
+ORIGIN = "monai_trt.origin"  # in a node's metadata, which passes to the nodes that replace it
+
+
+def origin_of(node: ir.Node) -> str:
+    """The name of the exported node that this one stems from. It is the same whichever rewrites ran."""
+    return node.metadata_props.get(ORIGIN, "")
+
+
+def module_of(node: ir.Node) -> str:
+    return origin_of(node).rpartition("/")[0]
+
+
+def name_nodes(graph: ir.Graph) -> None:
+    """The slash keeps every inner name apart from those of the inputs and outputs."""
+    for index, value in enumerate(list(graph.initializers.values())):
+        value.name = f"renamed/{index}"  # two weights may never share a name, even for a moment
+    for index, value in enumerate(list(graph.initializers.values())):
+        value.name = f"weight/{index}"
+    outputs = set(graph.outputs)
+    for index, node in enumerate(graph.all_nodes()):
+        node.name = f"{module_of(node)}/{node.op_type}_{index}"
+        for position, value in enumerate(node.outputs):
+            if value not in outputs:
+                value.name = f"{node.name}:{position}"

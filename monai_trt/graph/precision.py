@@ -1,0 +1,162 @@
+"""Lowers an fp32 graph to fp16 or bf16. Strongly typed TensorRT runs each node in the types that the graph gives.
+
+Convolutions and matrix products run in the low precision. Elementwise nodes, norms and data movement stay low
+while all their activations are. Everything else, and all that comes before the first matrix product, stays fp32:
+so does a diffusion model's timestep sinusoid.
+"""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
+
+from monai_trt.graph.naming import origin_of
+
+FLOAT = ir.DataType.FLOAT
+_LOW = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+_TORCH = {ir.DataType.FLOAT16: torch.float16, ir.DataType.BFLOAT16: torch.bfloat16, FLOAT: torch.float32}
+
+_PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
+_FOLLOWERS = set(
+    """
+    Abs Add AveragePool BatchNormalization Clip Concat DepthToSpace Div Elu Erf Expand Flatten Gather GatherElements
+    GatherND Gelu GlobalMaxPool GroupNormalization HardSigmoid HardSwish Identity InstanceNormalization
+    LayerNormalization LeakyRelu Max MaxPool Min Mul Neg Pad PRelu ReduceMax ReduceMin Relu Reshape Resize ScatterND
+    Selu Sigmoid Slice Softmax SpaceToDepth Split Squeeze Sub Tanh Tile Transpose Unsqueeze Where
+    """.split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Products are named by their origins."""
+
+    name: str
+    kept: frozenset[str] = frozenset()  # products that run in fp32, and give fp32
+    widened: frozenset[str] = frozenset()  # products that only sum in fp32
+
+    def __str__(self) -> str:
+        exceptions = len(self.kept | self.widened)
+        return f"{self.name}, with {exceptions} layers in fp32" if exceptions else self.name
+
+
+def products(graph: ir.Graph) -> list[ir.Node]:
+    return [node for node in graph if node.op_type in _PRODUCTS]
+
+
+def lowered(model: ir.Model, precision: Precision) -> ir.Model:
+    """A copy, which shares the weights that it leaves in fp32."""
+    model = model.clone()
+    if any(value.dtype is None for node in model.graph for value in node.outputs if value.uses()):
+        ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    names = [value.name for value in model.graph.outputs]
+    _Lowering(model.graph, precision).run()
+    for value, name in zip(model.graph.outputs, names, strict=True):
+        value.name = name
+    RemoveUnusedNodesPass()(model)
+    return model
+
+
+class _Lowering:
+    def __init__(self, graph: ir.Graph, precision: Precision) -> None:
+        self.graph, self.precision, self.low = graph, precision, _LOW.get(precision.name, FLOAT)
+        self.declared = {value: value.dtype for node in graph for value in node.outputs}
+        self.casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
+        # Values made from weights alone take the type of whatever they meet, if they are within its range.
+        self.adaptable: dict[ir.Value, bool] = {}
+
+    def run(self) -> None:
+        wanted = [value.dtype for value in self.graph.outputs]
+        for value in self.graph.outputs:
+            value.name = f"{value.name}/uncast"  # its name may pass to a cast
+        for node in list(self.graph):
+            self._restore_for_subgraphs(node)
+            if node.op_type == "Cast":
+                self._lower_cast(node)
+            elif node.op_type not in ("Shape", "Size"):
+                self._lower(node)
+        for index, (value, dtype) in enumerate(zip(list(self.graph.outputs), wanted, strict=True)):
+            if dtype is not None and value.dtype != dtype:
+                self.graph.outputs[index] = self._cast(value, dtype, None)
+
+    def _lower(self, node: ir.Node) -> None:
+        typed = node.inputs[:1] if node.op_type == "Resize" else node.inputs  # its scales are always fp32
+        floats = {index: value for index, value in enumerate(typed) if value is not None and value.dtype in _TORCH}
+        if not floats and node.op_type != "ConstantOfShape":
+            return
+        activations = [value for value in floats.values() if not self._is_constant(value)]
+        in_range = all(self._in_range(value) for value in floats.values() if self._is_constant(value))
+        follows = node.op_type in _FOLLOWERS and all(value.dtype == self.low for value in activations)
+        unbuildable = node.op_type == "ConvTranspose" and self.low == ir.DataType.BFLOAT16
+        is_product = node.op_type in _PRODUCTS and not unbuildable and origin_of(node) not in self.precision.kept
+        dtype = self.low if activations and in_range and (follows or is_product) else FLOAT
+        widened = dtype == self.low and origin_of(node) in self.precision.widened
+        for index, value in floats.items():
+            node.replace_input_with(index, self._cast(value, FLOAT if widened else dtype, node))
+        if widened:
+            return self._narrow_result(node)
+        for output in node.outputs:
+            if floats and output.dtype in _TORCH:
+                output.type = ir.TensorType(dtype)
+            if not activations and node.op_type in _FOLLOWERS | {"ConstantOfShape"}:
+                fill = node.attributes.get_tensor("value") if not floats else None
+                self.adaptable[output] = in_range and (fill is None or self._fits(fill))
+
+    def _narrow_result(self, node: ir.Node) -> None:
+        result = node.outputs[0]
+        narrow = ir.Value(name=f"{result.name}/narrow", type=ir.TensorType(self.low), shape=result.shape)
+        ir.convenience.replace_all_uses_with(result, narrow, replace_graph_outputs=True)
+        self.graph.insert_after(node, ir.node("Cast", [result], {"to": int(self.low)}, outputs=[narrow]))
+        self.declared[narrow] = FLOAT
+
+    def _lower_cast(self, node: ir.Node) -> None:
+        """Drops the casts that widened the inputs for the export, and those that now change nothing."""
+        source, result = node.inputs[0], node.outputs[0]
+        assert source is not None
+        if source.dtype == self.low and result.dtype in (self.low, FLOAT) and not result.is_graph_output():
+            self.declared[source] = result.dtype
+            ir.convenience.replace_all_uses_with(result, source)
+
+    def _restore_for_subgraphs(self, node: ir.Node) -> None:
+        """The bodies of If and Loop stay as they were exported, and so must the values that they read."""
+        for attribute in node.attributes.values():
+            for inner in attribute.as_graph().all_nodes() if attribute.type == ir.AttributeType.GRAPH else ():
+                for index, value in enumerate(inner.inputs):
+                    if value is not None and (dtype := self.declared.get(value)) is not None:
+                        inner.replace_input_with(index, self._cast(value, dtype, node))
+
+    def _is_constant(self, value: ir.Value) -> bool:
+        return value in self.adaptable or ir.convenience.get_const_tensor(value) is not None
+
+    def _in_range(self, value: ir.Value) -> bool:
+        if value not in self.adaptable:
+            self.adaptable[value] = self._fits(ir.convenience.get_const_tensor(value))
+        return self.adaptable[value]
+
+    def _fits(self, constant: ir.TensorProtocol | None) -> bool:
+        """False for a mask of -1e9 or an epsilon of 1e-8 in fp16."""
+        if constant is None or self.low != ir.DataType.FLOAT16 or not constant.size:
+            return True
+        largest = float(_as_torch(constant).nan_to_num(0, 0, 0).abs().max())
+        limits = torch.finfo(torch.float16)
+        return largest == 0 or limits.tiny <= largest <= limits.max
+
+    def _cast(self, value: ir.Value, dtype: ir.DataType, before: ir.Node | None) -> ir.Value:
+        if value.dtype == dtype:
+            return value
+        if (value, dtype) not in self.casts:
+            name = f"{value.name}/{dtype.name}"
+            cast = self.casts[value, dtype] = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
+            if (constant := ir.convenience.get_const_tensor(value)) is not None and before is not None:
+                cast.const_value = ir.tensor(_as_torch(constant).to(_TORCH[dtype]).cpu())
+                self.graph.register_initializer(cast)
+            else:
+                node = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[cast])
+                self.graph.insert_before(before, node) if before is not None else self.graph.append(node)
+        return self.casts[value, dtype]
+
+
+def _as_torch(constant: ir.TensorProtocol) -> torch.Tensor:
+    raw = getattr(constant, "raw", None)
+    return raw.detach() if isinstance(raw, torch.Tensor) else torch.tensor(constant.numpy().astype("float32"))

@@ -1,0 +1,70 @@
+"""Evaluates once what depends on no input, like SwinUNETR's attention masks. The exporter folds only small tensors."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from monai_trt.graph.editing import Editor
+from monai_trt.graph.matching import constant, shape_of
+
+MAX_GROWTH_BYTES = 2**25  # past this, a broadcast is cheaper to compute than to store and read
+
+_KEPT = {
+    *("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    *("DequantizeLinear", "QuantizeLinear"),  # they tell TensorRT where to quantise
+    *("If", "Loop", "Scan"),  # their bodies read values that are not among their inputs
+    "Constant",
+}
+
+
+def rewrite(model: ir.Model) -> int:
+    changed = 0
+    for node in list(model.graph):
+        if _is_foldable(node) and (arrays := _evaluate(node, model)) is not None:
+            edit = Editor(model.graph, node)
+            ir.convenience.replace_all_uses_with(node.outputs, [edit.constant(array) for array in arrays])
+            model.graph.remove(node, safe=True)
+            changed += 1
+    return changed
+
+
+def _is_foldable(node: ir.Node) -> bool:
+    if node.domain or node.op_type in _KEPT or any(value.is_graph_output() for value in node.outputs):
+        return False
+    tensors = [constant(value) for value in node.inputs if value is not None]
+    read = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+    written = sum(map(_bytes, node.outputs))
+    return all(tensor is not None for tensor in tensors) and written <= read + MAX_GROWTH_BYTES
+
+
+def _bytes(value: ir.Value) -> float:
+    """Infinite where it is not known."""
+    if not isinstance(value.type, ir.TensorType) or value.shape is None or not value.shape.is_static():
+        return math.inf
+    return math.prod(shape_of(value)) * value.type.dtype.itemsize
+
+
+def _evaluate(node: ir.Node, model: ir.Model) -> list[np.ndarray] | None:
+    """The weights are fed as inputs, so that they are not serialised."""
+    tensors = {value: tensor for value in node.inputs if value is not None and (tensor := constant(value)) is not None}
+    inputs = {
+        value: ir.Value(name=f"input_{index}", type=ir.TensorType(tensor.dtype), shape=value.shape)
+        for index, (value, tensor) in enumerate(tensors.items())
+    }
+    outputs = [ir.Value(name=f"output_{index}", type=value.type) for index, value in enumerate(node.outputs)]
+    copy = ir.node(node.op_type, [value and inputs[value] for value in node.inputs], node.attributes, outputs=outputs)
+    graph = ir.Graph(
+        [*inputs.values()], outputs, nodes=[copy], opset_imports={"": model.opset_imports[""]}, name="fold"
+    )
+    serialised = ir.to_proto(ir.Model(graph, ir_version=model.ir_version)).SerializeToString()
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1  # starting a pool would take longer than most nodes
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = ort.InferenceSession(serialised, options, providers=["CPUExecutionProvider"])
+        return session.run(None, {inputs[value].name: tensor.numpy() for value, tensor in tensors.items()})
+    except Exception:  # it has no kernel for these types, say: the backend still may
+        return None

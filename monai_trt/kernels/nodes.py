@@ -1,0 +1,63 @@
+"""A compiled kernel as a node of the graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from monai_trt.graph.editing import Editor
+from monai_trt.graph.matching import shape_of
+
+# As PTX names them.
+HALVES: dict[ir.DataType | None, str] = {
+    ir.DataType.FLOAT16: '"f16"',
+    ir.DataType.BFLOAT16: '"bf16"',
+}
+_DOMAIN = "monai_trt"
+
+
+class NoCompiler(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Its arguments are the addresses of its node's inputs, of its outputs and of its weights."""
+
+    function: str
+    blocks: tuple[int, int]  # the grid's third axis is the batch, the only size that may be dynamic
+    threads: int
+    shared_bytes: int
+    cubin: bytes
+    weights: bytes = b""
+    channels_last: bool = True  # for its operands in fp16 or bf16
+    given: tuple[bool, ...] = ()  # which of its inputs the node has. The others are null
+
+
+def add_kernel(edit: Editor, kernel: Kernel, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]) -> None:
+    node = ir.node(kernel.function, [*filter(None, inputs)], domain=_DOMAIN, outputs=outputs, name=outputs[0].name)
+    node.meta[_DOMAIN] = replace(kernel, given=tuple(value is not None for value in inputs))
+    edit.insert(node)
+
+
+def editor_at(value: ir.Value) -> Editor:
+    node = value.producer()
+    assert node is not None and node.graph is not None
+    return Editor(node.graph, node)
+
+
+def take_over(edit: Editor, old: ir.Value, new: ir.Value) -> None:
+    """If the model returns the value, TensorRT copies it into the model's layout."""
+    for reader, index in list(old.uses()):
+        reader.replace_input_with(index, new)
+    edit.replace_with(edit.node("Identity", [new], shape_of(new)))
+
+
+def kernel_of(node: ir.Node | None) -> Kernel | None:
+    return None if node is None else node.meta.get(_DOMAIN)
+
+
+def can_be_channels_last(value: ir.Value) -> bool:
+    shape = shape_of(value)
+    is_half = value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+    return is_half and len(shape) in (4, 5) and isinstance(shape[1], int) and shape[1] % 8 == 0

@@ -1,0 +1,94 @@
+"""What the networks are told about an image, and the prediction that they make from it at each step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import nn
+
+from monai_trt.maisi.diffusion.steps import working_dtype
+from monai_trt.maisi.labels.anatomy import LABELS, LUNG_LOBES, REGIONS, ids, relabel
+from monai_trt.maisi.labels.morphology import commonest, dilate
+from monai_trt.maisi.networks import Networks
+
+_LESIONS = (*ids("hepatic tumor, pancreatic tumor, colon cancer primaries, left kidney cyst, right kidney cyst"), 176)
+_HEALTHY = dict(zip(_LESIONS, ids("liver, pancreas, colon, left kidney, right kidney, brain"), strict=True))
+
+
+@dataclass(frozen=True)
+class Condition:
+    """The networks' inputs that are the same at every step. What a model does not take is left out."""
+
+    mask: torch.Tensor | None
+    class_labels: torch.Tensor | None
+    geometry: dict[str, torch.Tensor]
+
+    @classmethod
+    def of(
+        cls,
+        labels: torch.Tensor | None,
+        spacing: Sequence[float],
+        class_label: int | None,
+        region: tuple[int, int] | None,
+        device: torch.device,
+    ) -> Self:
+        rows = {"spacing_tensor": torch.tensor(spacing)}
+        if region is not None:
+            rows["top_region_index_tensor"], rows["bottom_region_index_tensor"] = torch.eye(len(REGIONS))[list(region)]
+        return cls(
+            mask=None if labels is None else _bit_planes(labels),
+            class_labels=None if class_label is None else torch.tensor([class_label], device=device),
+            geometry={name: row[None].to(device, working_dtype(device)) * 100 for name, row in rows.items()},
+        )
+
+    def neutral(self, labels: torch.Tensor | None) -> Self:
+        """What guidance steers away from: no modality, and the same body without its tumours."""
+        mask = self.mask
+        if labels is not None and not torch.equal(healthy := without_tumours(labels), labels):
+            mask = _bit_planes(healthy)
+        return replace(self, mask=mask, class_labels=None if self.class_labels is None else self.class_labels * 0)
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """The ControlNet and the UNet as one function of the latent and the timestep."""
+
+    networks: Networks
+    condition: Condition
+    neutral: Condition | None = None
+    guidance: float = 0.0
+
+    def __call__(self, latent: torch.Tensor, timesteps: torch.Tensor) -> torch.Tensor:
+        networks = self.networks
+        wanted = self._predict(networks.controlnet, self.condition, latent, timesteps)
+        if self.neutral is None:
+            return wanted
+        # Apart, the halves need no other engine and no more memory than an unguided step. As one batch of two,
+        # a 512³ mask would also be too large for classic TensorRT.
+        neutral = self._predict(networks.second_controlnet(), self.neutral, latent, timesteps)
+        return neutral + self.guidance * (wanted - neutral)
+
+    def _predict(
+        self, controlnet: nn.Module | None, condition: Condition, latent: torch.Tensor, timesteps: torch.Tensor
+    ) -> torch.Tensor:
+        inputs = {"x": latent, "timesteps": timesteps, "class_labels": condition.class_labels}
+        if controlnet is not None:
+            down, middle = controlnet(**inputs, controlnet_cond=condition.mask)
+            inputs |= {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
+        return self.networks.diffusion_unet(**inputs, **condition.geometry)
+
+
+def without_tumours(labels: torch.Tensor) -> torch.Tensor:
+    healthy = relabel(labels, _HEALTHY)
+    tumour = labels == LABELS["lung tumor"]
+    if tumour.any():
+        # It joins the lobe that touches it most, else the largest. NVIDIA's vote counts the volume's border too.
+        lung = (labels >= LUNG_LOBES[0]) & (labels <= LUNG_LOBES[-1])
+        lobe = commonest(labels[lung & dilate(tumour, outside=True)]) or commonest(labels[lung]) or LUNG_LOBES[0]
+        healthy.masked_fill_(tumour, lobe)
+    return healthy
+
+
+def _bit_planes(labels: torch.Tensor) -> torch.Tensor:
+    return torch.stack([(labels >> bit) & 1 for bit in range(8)])[None].to(working_dtype(labels.device))

@@ -1,0 +1,23 @@
+"""From a latent to what it encodes, a tile at a time."""
+
+from typing import Any, cast
+
+import torch
+from monai.inferers import sliding_window_inference
+
+from monai_trt.maisi.distributed import shows_progress
+from monai_trt.maisi.job.tiling import Tiling
+
+
+def decode(autoencoder: Any, latent: torch.Tensor, tiling: Tiling) -> torch.Tensor:
+    """Every tile has one shape, so one engine serves them all. They are blended in the latent's dtype and place."""
+
+    def decode_tile(tile: torch.Tensor) -> torch.Tensor:
+        return autoencoder.decode_stage_2_outputs(tile).to(latent.dtype)
+
+    if latent.shape[2:] == tiling.tile:
+        return decode_tile(latent)
+    decoded = sliding_window_inference(
+        latent, tiling.tile, 1, decode_tile, overlap=tiling.overlap, mode="gaussian", progress=shows_progress()
+    )
+    return cast(torch.Tensor, decoded)

@@ -1,0 +1,53 @@
+"""From anatomy sizes to a label map: the mask UNet, the mask decoder, and the clean-up."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from monai_trt.maisi.definitions import Definition, instantiate
+from monai_trt.maisi.diffusion.decoding import decode
+from monai_trt.maisi.diffusion.steps import Noise, denoise, warn_of_skipped_steps, working_dtype
+from monai_trt.maisi.errors import MaisiError
+from monai_trt.maisi.job.anatomy_sizes import tumour_in
+from monai_trt.maisi.job.tiling import Tiling
+from monai_trt.maisi.labels.anatomy import LABELS, ids, relabel
+from monai_trt.maisi.labels.cleanup import clean_up
+from monai_trt.maisi.labels.label_map import LabelMap
+from monai_trt.maisi.networks import Networks
+
+# The decoder has a channel for the background, and then one for each label but the cysts.
+_LABEL_OF_CHANNEL = dict(enumerate(sorted({0, *LABELS.values()} - set(ids("left kidney cyst, right kidney cyst")))))
+_AFFINE = np.diag([1.5, 1.5, 1.5, 1.0])  # of the masks that it was trained on
+
+
+class MaskGenerator:
+    def __init__(
+        self, definition: Definition, networks: Networks, sizes: Sequence[float], tiling: Tiling, steps: int
+    ) -> None:
+        self._networks, self._tumour, self._tiling = networks, tumour_in(sizes), tiling
+        self._shape, self._steps = definition["mask_generation_latent_shape"], steps
+        self._scheduler = instantiate(definition, "mask_generation_noise_scheduler")
+        warn_of_skipped_steps(self._scheduler, steps, "--mask-steps")
+        self._context = torch.tensor([[sizes]], dtype=working_dtype(networks.device), device=networks.device)
+
+    def generate(self, noise: Noise) -> LabelMap:
+        scores = self._decode(self._denoise(noise, self._steps))
+        if not all(extreme.isfinite() for extreme in scores.aminmax()):
+            raise MaisiError("the networks gave a mask that is not finite. Check the weights")
+        voxels = relabel(scores[0].argmax(0), _LABEL_OF_CHANNEL)
+        return LabelMap(clean_up(voxels, self._tumour).cpu().numpy(), _AFFINE)
+
+    def warm_up(self, noise: Noise) -> None:
+        self._decode(noise.latent((self._shape[0], *self._tiling.tile)))
+        self._denoise(noise, steps=1)
+
+    def _denoise(self, noise: Noise, steps: int) -> torch.Tensor:
+        def predict(latent: torch.Tensor, timesteps: torch.Tensor) -> torch.Tensor:
+            return self._networks.mask_unet(x=latent, timesteps=timesteps, context=self._context)
+
+        return denoise(predict, self._scheduler, noise.latent(self._shape), steps, noise.generator)
+
+    def _decode(self, latent: torch.Tensor) -> torch.Tensor:
+        # Left in fp16 on a GPU: the 125 scores of each voxel take 4 GB as it is.
+        return decode(self._networks.mask_autoencoder, latent / self._networks.mask_scale_factor, self._tiling)

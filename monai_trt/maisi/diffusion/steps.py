@@ -1,0 +1,62 @@
+"""From noise to a latent, under rectified flow or DDPM."""
+
+import logging
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from monai.networks.schedulers import DDPMScheduler, RFlowScheduler
+from tqdm import tqdm
+
+from monai_trt.maisi.distributed import shows_progress
+
+logger = logging.getLogger(__name__)
+
+LAST_SEED = 2**32 - 1  # torch's CPU generator ignores higher bits, so a larger seed would repeat a smaller one
+
+
+def working_dtype(device: torch.device) -> torch.dtype:
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def warn_of_skipped_steps(scheduler: Any, steps: int, flag: str) -> None:
+    """MONAI's DDPM removes one step's noise at each step, however far apart they are."""
+    if isinstance(scheduler, DDPMScheduler) and steps < scheduler.num_train_timesteps:
+        logger.warning("DDPM needs all %d steps: %s %d leaves noise", scheduler.num_train_timesteps, flag, steps)
+
+
+class Noise:
+    """All that is random in one sample. It draws what NVIDIA's scripts draw from torch's generators for this seed."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._device = device
+        self._on_host = torch.Generator().manual_seed(seed)
+        self.generator = self._on_host if device.type == "cpu" else torch.Generator(device).manual_seed(seed)
+
+    def latent(self, shape: Sequence[int], image_only: bool = False) -> torch.Tensor:
+        if image_only:
+            return torch.randn(1, *shape, generator=self.generator, device=self._device)
+        return torch.randn(1, *shape, generator=self._on_host).to(self._device, working_dtype(self._device))
+
+
+def denoise(
+    predict: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    scheduler: Any,
+    latent: torch.Tensor,
+    steps: int,
+    generator: torch.Generator,
+) -> torch.Tensor:
+    """The timesteps stay on the host, so no step waits for the GPU."""
+    flows = isinstance(scheduler, RFlowScheduler)
+    # The flow's timesteps are rounded to fp16. Given tensors, as by NVIDIA's scripts, they round as they do there.
+    sizes = {"input_img_size_numel": torch.tensor(latent.shape[2:].numel())} if flows else {}
+    scheduler.set_timesteps(steps, **sizes)
+    times = pairwise([*scheduler.timesteps, 0])
+
+    for now, then in tqdm(times, desc="denoising", total=steps, leave=False, disable=not shows_progress()):
+        prediction = predict(latent, torch.full((1,), float(now), device=latent.device))
+        extra = {"next_timestep": then} if flows else {"generator": generator}
+        # A latent whose dtype drifted would ask for a second engine.
+        latent = scheduler.step(prediction, now, latent, **extra)[0].to(latent.dtype)
+    return latent

@@ -1,0 +1,56 @@
+"""`--anatomy-size`: the ten numbers from which a mask is generated."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from monai_trt.maisi.errors import MaisiError, check_range, first_line, look_up
+from monai_trt.maisi.labels.anatomy import LABELS
+
+TABLE = "all_anatomy_size_conditions.json"  # the sizes in each of the training masks
+_ORGANS = ("gallbladder", "liver", "stomach", "pancreas", "colon")
+_TUMOURS = ("lung tumor", "pancreatic tumor", "hepatic tumor", "colon cancer primaries", "bone lesion")
+_NAMES = (*_ORGANS, *_TUMOURS)
+_ABSENT = -1.0
+
+
+def check_sizes(asked: Mapping[str, float]) -> dict[str, float]:
+    """The same sizes, under their proper names."""
+    sizes = {look_up("--anatomy-size", name, {name: name for name in _NAMES}): size for name, size in asked.items()}
+    for name, size in sizes.items():
+        if size != _ABSENT:
+            check_range(f"--anatomy-size of the {name}, unless -1 for none,", size, 0, 1)
+    if sum(sizes.get(name, _ABSENT) != _ABSENT for name in _TUMOURS) > 1:
+        raise MaisiError("--anatomy-size takes one tumour at most")
+    return sizes
+
+
+def complete_sizes(sizes: Mapping[str, float], weights: Path | None) -> list[float]:
+    """Those not given come from the training mask that is nearest in those given."""
+    rows = [dict.fromkeys(_NAMES, _ABSENT)]
+    if weights is not None:
+        if tables := [file for file in (weights / TABLE, weights / "datasets" / TABLE) if file.is_file()]:
+            rows = _read_table(tables[0])
+        elif not set(_ORGANS) <= set(sizes):
+            raise MaisiError(
+                f"no {TABLE} in {weights} to take the other sizes from. "
+                f"Add --download, or give the size of each of {', '.join(_ORGANS)}"
+            )
+    nearest = min(rows, key=lambda row: sum(abs(row[name] - size) for name, size in sizes.items()))
+    return [sizes.get(name, nearest[name]) for name in _NAMES]
+
+
+def tumour_in(sizes: Sequence[float]) -> int | None:
+    """The label of the last tumour that has a size."""
+    present = [name for name, size in zip(_NAMES, sizes, strict=True) if name in _TUMOURS and size != _ABSENT]
+    return LABELS[present[-1]] if present else None
+
+
+def _read_table(file: Path) -> list[dict[str, float]]:
+    try:
+        rows = [dict(zip(_NAMES, map(float, row["organ_size"]), strict=True)) for row in json.loads(file.read_bytes())]
+        if not rows:
+            raise ValueError("it is empty")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise MaisiError(f"cannot read {file} as a list of ten organ sizes each: {first_line(error)}") from error
+    return rows

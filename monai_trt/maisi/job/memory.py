@@ -1,0 +1,60 @@
+"""`--max-memory`: an estimate of what a volume needs, and a cap that holds torch to it."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from monai_trt.maisi.definitions import Definition, argument
+from monai_trt.maisi.job.settings import Settings
+from monai_trt.maisi.job.sizes import reduction
+from monai_trt.torch_internals import set_allocator_settings
+
+# The peaks are those of verification, which runs PyTorch on what the engines run.
+_OUTSIDE_TORCH_GB = 2.0  # CUDA's context and the engines' weights
+_WEIGHTS_GB = 2.0
+_DECODER_PEAK = 4.25  # in copies of its widest tensor
+_DENOISING, _MASK, _BLENDING = 74, 16, 16  # bytes for each voxel of the image
+
+
+def needed_gb(definition: Definition, settings: Settings, size: Sequence[int], tile_voxels: int) -> float:
+    voxels, scale = math.prod(size), reduction(definition) ** 3
+    widest = 2 * scale * tile_voxels * max(argument(definition, "autoencoder_def", "num_channels")[:2])
+    blending = _BLENDING * voxels
+    if settings.anatomy_size:
+        classes = argument(definition, "mask_generation_autoencoder_def", "out_channels")
+        blending = max(blending, 2 * classes * scale * math.prod(definition["mask_generation_latent_shape"][1:]))
+    masks = _MASK * voxels * (2 if settings.guidance else 1)
+    peak = masks + max(_DENOISING * voxels, _DECODER_PEAK * widest + blending)
+    return _OUTSIDE_TORCH_GB + _WEIGHTS_GB + peak / 1e9
+
+
+@contextmanager
+def capped(device: torch.device, gb: float | None) -> Iterator[None]:
+    """Left alone, torch's allocator keeps what it has freed for as long as the GPU has room."""
+    if gb is None or device.type != "cuda":
+        yield
+        return
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    share = (gb - _OUTSIDE_TORCH_GB) * 1e9 / torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(share, before), device)
+    try:
+        with _large_blocks_whole():
+            yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
+
+
+@contextmanager
+def _large_blocks_whole() -> Iterator[None]:
+    """A mask cut from an engine's freed scratch memory would hold all of that block, and the next would not fit."""
+    if os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF"):
+        yield
+        return
+    set_allocator_settings("max_split_size_mb:256")
+    try:
+        yield
+    finally:
+        set_allocator_settings("")

@@ -1,0 +1,1 @@
+"""Label maps: their names, files and geometry, with no network involved."""

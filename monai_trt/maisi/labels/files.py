@@ -1,0 +1,98 @@
+"""Reading a label map from a NIfTI file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import xxhash
+from isal import igzip
+from nibabel.affines import voxel_sizes
+
+from monai_trt.maisi.errors import MaisiError, first_line
+from monai_trt.maisi.labels.label_map import LabelMap
+
+_MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
+_ROUNDING = 0.005  # nibabel stores floats in an int16 file with a scale, which leaves labels up to 0.004 off
+
+
+@dataclass(frozen=True)
+class LabelFile:
+    labels: LabelMap
+    doubts: list[str]  # what a user should be warned of
+
+
+def read_label_file(file: Path) -> LabelFile:
+    if file.is_dir():
+        raise MaisiError(f"{file} is a folder with the name of a mask. Rename it, or move it out of {file.parent}")
+    if not file.is_file():
+        raise MaisiError(f"no mask file at {file}")
+    try:
+        content = file.read_bytes()
+        image = _parse(content)
+        voxels = np.asarray(image.dataobj)
+        unit = _MILLIMETRES.get(image.header.get_xyzt_units()[0], 1.0)
+    except Exception as error:  # a damaged file can fail in any layer of the reader
+        raise MaisiError(f"cannot read the mask {file} as .nii or .nii.gz: {first_line(error)}") from error
+
+    voxels = _labels(voxels, file)
+    affine = np.diag([unit, unit, unit, 1.0]) @ image.affine
+    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
+        raise MaisiError(f"the mask {file} has an affine that gives it no orientation")
+
+    upright = nib.as_closest_canonical(nib.Nifti1Image(voxels.reshape(voxels.shape[:3]), affine))
+    labels = LabelMap(np.asarray(upright.dataobj).copy(), upright.affine, xxhash.xxh3_128_hexdigest(content))
+    return LabelFile(labels, _doubts(image.header, labels))
+
+
+def _parse(content: bytes) -> nib.Nifti1Image:
+    # Unpacked here, since nibabel stops at the last voxel, before gzip's checksum.
+    content = igzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    if content[344:348] == b"n+1\0":
+        return nib.Nifti1Image.from_bytes(content)
+    if content[4:8] == b"n+2\0":
+        return nib.Nifti2Image.from_bytes(content)
+    raise ValueError("it has no NIfTI header" if content else "it is empty")
+
+
+def _labels(voxels: np.ndarray, file: Path) -> np.ndarray:
+    if voxels.ndim < 3 or voxels.size == 0 or any(length != 1 for length in voxels.shape[3:]):
+        raise MaisiError(f"the mask {file} has shape {voxels.shape}, but must be one 3D volume")
+    if voxels.dtype.kind not in "iuf":
+        raise MaisiError(f"the mask {file} holds colours or complex numbers. Store its labels as integers")
+    low, high = voxels.min(), voxels.max()
+    if np.isnan(low):
+        raise MaisiError(f"the mask {file} holds NaN, which is no label. Set those voxels to 0, the background")
+    if low < -_ROUNDING or high > 255 + _ROUNDING:
+        raise MaisiError(
+            f"the mask {file} holds {low:g} to {high:g}, but labels go from 0 to 255. Give a label map, not an image"
+        )
+    if voxels.dtype.kind != "f":
+        return voxels.astype(np.uint8)
+    labels = voxels.round().astype(np.uint8)
+    if (odd := abs(voxels - labels) > _ROUNDING).any():
+        raise MaisiError(
+            f"the mask {file} holds values that are not whole numbers, such as {voxels.flat[odd.argmax()]!s}. "
+            "If it was interpolated, resample the original with nearest neighbours. "
+            "If it was saved with a scale factor, save the original as integers"
+        )
+    return labels
+
+
+def _doubts(header: nib.Nifti1Header, labels: LabelMap) -> list[str]:
+    doubts = []
+    if not header["qform_code"] and not header["sform_code"]:
+        doubts.append("has neither a qform nor an sform, so its axes are taken as LAS. Set one if they are not")
+    if header["qform_code"] and header["sform_code"] and not _forms_agree(header):
+        doubts.append("has a qform and an sform that disagree. The sform is used: correct it if it is the wrong one")
+    if not labels.voxels.any():
+        doubts.append("holds only label 0, so its image will be all background")
+    return doubts
+
+
+def _forms_agree(header: nib.Nifti1Header) -> bool:
+    sform = header.get_sform()
+    try:
+        return np.allclose(header.get_qform(), sform, atol=0.01 * voxel_sizes(sform).min())
+    except (ValueError, nib.spatialimages.HeaderDataError):  # its quaternion is no rotation
+        return False

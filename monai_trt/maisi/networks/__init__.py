@@ -1,0 +1,128 @@
+"""MAISI's networks, made from a model's definition."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import nn
+
+from monai_trt import trt_compile
+from monai_trt.maisi.definitions import Definition, instantiate, read_definition
+from monai_trt.maisi.errors import MaisiError
+from monai_trt.maisi.job import Job
+from monai_trt.maisi.networks.checkpoints import find_checkpoint, load_autoencoder, load_controlnet, load_unet
+from monai_trt.maisi.networks.demo import load_demo_weights
+from monai_trt.maisi.networks.random_weights import enliven
+from monai_trt.maisi.values import integer
+from monai_trt.maisi.writing import make_folder
+
+# MONAI refuses flash attention without CUDA, and half-precision norms work only under autocast.
+_CUDA_ONLY = ("use_flash_attention", "norm_float16")
+# Our name for each network, and that of its item in a definition.
+_ITEMS = {
+    "controlnet": "controlnet",
+    "diffusion_unet": "diffusion_unet",
+    "autoencoder": "autoencoder",
+    "mask_unet": "mask_generation_diffusion",
+    "mask_autoencoder": "mask_generation_autoencoder",
+}
+
+
+def build_network(
+    model: str, name: str, device: torch.device | str = "cpu", *, seed: int = 0, **overrides: Any
+) -> nn.Module:
+    """One of MAISI's networks with seeded random weights, in evaluation mode.
+
+    Args:
+        model: what `--model` takes, such as "demo", "rflow" or "ddpm".
+        name: "controlnet", "diffusion_unet", "autoencoder", "mask_unet" or "mask_autoencoder".
+        device: where it will run. The weights do not depend on it.
+        seed: chooses the weights. Torch's global generator is left as it was.
+        overrides: constructor arguments to replace, such as `norm_float16=False` for an fp32 run on a GPU.
+    """
+    return _build(read_definition(model), name, torch.device(device), integer("seed", seed), **overrides)
+
+
+def checkpoint_names(job: Job) -> dict[str, str]:
+    """The networks that a job runs, each with the name of its checkpoint."""
+    names = ["diffusion_unet", "autoencoder"]
+    names = names if job.settings.image_only else ["controlnet", *names]
+    names += ["mask_unet", "mask_autoencoder"] if job.settings.anatomy_size else []
+    return {name: job.definition[f"trained_{_ITEMS[name].removesuffix('_unet')}_path"] for name in names}
+
+
+class Networks(nn.Module):
+    """The networks of one job. Those that it does not run are `None`."""
+
+    controlnet: Any
+    diffusion_unet: Any
+    autoencoder: Any
+    mask_unet: Any
+    mask_autoencoder: Any
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        super().__init__()
+        self.device, self.scale_factor, self.mask_scale_factor = device, 1.0, 1.0
+        names = checkpoint_names(job)
+        advice = "--download fetches the published ones"
+        if job.settings.model == "demo":
+            advice = "demo has its own weights: leave out --weights, or give the --model that yours are for"
+        files = job.weights and {name: find_checkpoint(job.weights, file, advice) for name, file in names.items()}
+        for name in _ITEMS:
+            setattr(self, name, _build(job.definition, name, device) if name in names else None)
+
+        if files:
+            self.origin = "files"
+            self._load(files)
+        elif job.settings.model == "demo":
+            self.origin, self.scale_factor = "toy", load_demo_weights(self)
+        else:
+            self.origin = "random"
+
+    def hook(self, folder: Path) -> None:
+        make_folder(folder)
+        for name, network in self.named_children():
+            # Decoding never calls an autoencoder's own forward().
+            submodule = "decoder" if name.endswith("autoencoder") else None
+            trt_compile(
+                network, folder / name, {"hoist": ["controlnet_cond"]} if name == "controlnet" else {}, submodule
+            )
+
+    def second_controlnet(self) -> nn.Module | None:
+        """For guidance's other mask: a hook keeps the embedding of only one. The copy loads the original's plan."""
+        if self.controlnet is not None and not hasattr(self, "neutral_controlnet"):
+            weights = {id(weight): weight for weight in self.controlnet.parameters()}
+            self.neutral_controlnet = copy.deepcopy(self.controlnet, weights).eval()
+        return getattr(self, "neutral_controlnet", None)
+
+    def digest(self) -> str:
+        hasher = xxhash.xxh3_128(repr((self.scale_factor, self.mask_scale_factor)).encode())
+        for weight in self.parameters():
+            hasher.update(weight.detach().cpu().contiguous().numpy().data)
+        return hasher.hexdigest()
+
+    def _load(self, files: dict[str, Path]) -> None:
+        self.scale_factor = load_unet(self.diffusion_unet, files["diffusion_unet"])
+        load_autoencoder(self.autoencoder, files["autoencoder"])
+        if "controlnet" in files:
+            load_controlnet(self.controlnet, files["controlnet"], self.diffusion_unet)
+        if "mask_unet" in files:
+            self.mask_scale_factor = load_unet(self.mask_unet, files["mask_unet"])
+            load_autoencoder(self.mask_autoencoder, files["mask_autoencoder"])
+
+
+def _build(definition: Definition, name: str, device: torch.device, seed: int = 0, **overrides: Any) -> Any:
+    key = f"{_ITEMS.get(name)}_def"
+    if key not in definition:
+        names = [known for known, item in _ITEMS.items() if f"{item}_def" in definition]
+        raise MaisiError(f"unknown network {name!r}: choose from {', '.join(names)}")
+    if device.type != "cuda":
+        overrides = {option: False for option in _CUDA_ONLY if option in definition[key]} | overrides
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network = instantiate(definition, key, **overrides)
+        enliven(network)
+    return network.eval().to(device)

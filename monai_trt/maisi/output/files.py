@@ -1,0 +1,101 @@
+"""A run's samples on disk. Each file is stamped with what made it, so that a rerun knows which are its own."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import xxhash
+from PIL.PngImagePlugin import PngInfo
+
+from monai_trt import __version__, status
+from monai_trt.maisi.errors import MaisiError
+from monai_trt.maisi.job.anatomy_sizes import complete_sizes
+from monai_trt.maisi.job.tiling import image_tiling, mask_tiling
+from monai_trt.maisi.output.manifest import Receipt
+from monai_trt.maisi.output.ownership import REPORT, STAMP, sample_files
+from monai_trt.maisi.output.preview import draw_preview
+from monai_trt.maisi.sampler import Sampler, Volume
+from monai_trt.maisi.writing import remove_partial_files, whole, write_volume
+
+Record = dict[str, Any]
+
+# The stamp covers what these lead to: the contents of the files, and the tiles.
+_INDIRECT = ("model", "weights", "download", "mask", "cache", "tile", "overlap", "max_memory")
+_WARNINGS = {"random": ": RANDOM WEIGHTS, not anatomy", "toy": ": A TOY trained on phantoms, not anatomy", "files": ""}
+
+
+class Outputs:
+    def __init__(self, folder: Path, sampler: Sampler) -> None:
+        self.folder, self._sampler = folder, sampler
+        job, networks = sampler.job, sampler.networks
+        settings = {name: value for name, value in asdict(job.settings).items() if name not in _INDIRECT}
+        if sizes := job.settings.anatomy_size:
+            settings["anatomy_size"] = complete_sizes(sizes, job.weights)
+            settings["mask_tiling"] = asdict(mask_tiling(job.definition, job.settings))
+        runner = __version__, sampler.device.type, bool(status(networks))
+        self._recipe = json.dumps([settings, job.definition, networks.digest(), runner], sort_keys=True)
+
+    def files(self, seed: int) -> dict[str, Path]:
+        files = sample_files(self.folder, seed)
+        if self._sampler.job.settings.image_only:
+            del files["label"]
+        return files
+
+    def finished(self, seed: int) -> Record | None:
+        """The sample's record, if all its files are there, whole, and made as this run would make them."""
+        files, masks = self.files(seed), self._sampler.masks
+        wanted, mask = self._stamp(seed, *masks.digest_and_size(seed)), masks.file(seed)
+        receipt = Receipt.read(files.pop("preview"))
+        if receipt and all(receipt.vouches_for(kind, file, wanted) for kind, file in files.items()):
+            return receipt.record | {"mask": mask and str(mask)}
+        return None
+
+    def check_unedited(self, seeds: Iterable[int]) -> None:
+        for files in (sample_files(self.folder, seed) for seed in seeds):
+            receipt = Receipt.read(files.pop("preview"))
+            for kind, file in files.items():
+                if receipt and receipt.is_edited(kind, file):
+                    raise MaisiError(
+                        f"{file} was changed after monai-trt wrote it, and this run would remove it. "
+                        "Move it, or choose another --output"
+                    )
+
+    def tidy(self, seeds: Iterable[int]) -> None:
+        remove_partial_files(self.folder, {file.name for seed in seeds for file in self.files(seed).values()})
+
+    def write(self, volume: Volume) -> Record:
+        seed = volume.record["seed"]
+        files, stamp = self.files(seed), self._stamp(seed, volume.mask_digest, volume.image.shape)
+        record = volume.record | {kind: file.name for kind, file in files.items()}
+        # All are written before any is put in place, in reverse: the preview, which vouches for the others, last.
+        with ExitStack() as stack:
+            preview, written = stack.enter_context(whole(files["preview"])), {}
+            for kind, voxels in (("image", volume.image), ("label", volume.label)):
+                if voxels is not None:
+                    stream = stack.enter_context(whole(files[kind]))
+                    write_volume(stream, voxels, volume.affine, stamp)
+                    written[kind] = stamp, stream.tell()
+            lasting = {key: value for key, value in record.items() if key != "seconds"}
+            self._write_preview(preview, volume, Receipt(written, lasting))
+            # Another run's report, image and label must never pass for ours, even if this process is killed.
+            earlier = sample_files(self.folder, seed)
+            for file in (self.folder / REPORT, earlier["image"], earlier["label"]):
+                file.unlink(missing_ok=True)
+        return record
+
+    def _write_preview(self, stream: BinaryIO, volume: Volume, receipt: Receipt) -> None:
+        job = self._sampler.job
+        caption = f"Synthetic {'CT' if job.modality.is_ct else 'MR'} from MAISI {Path(job.settings.model).stem}"
+        caption += f", seed {volume.record['seed']}{_WARNINGS[self._sampler.networks.origin]}"
+        info = PngInfo()
+        info.add_text("Description", caption)
+        receipt.add_to(info)
+        draw_preview(volume, job.modality.window, caption).save(stream, "PNG", pnginfo=info, compress_level=1)
+
+    def _stamp(self, seed: int, mask_digest: str | None, size: Sequence[int]) -> str:
+        job = self._sampler.job
+        made_from = f"{self._recipe} {mask_digest} {image_tiling(job.definition, job.settings, size)} {seed}"
+        return f"{STAMP}: {xxhash.xxh3_128_hexdigest(made_from.encode())}"

@@ -1,0 +1,45 @@
+"""Runs PyTorch on our own behalf, with no trace left in the caller's tensors, module or random state."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from monai_trt.call.signature import Call
+from monai_trt.model.randomness import GlobalRandomState
+
+
+class _State(threading.local):
+    bypassed = False
+
+
+_state = _State()
+
+
+def is_bypassed() -> bool:
+    return _state.bypassed
+
+
+@contextmanager
+def bypass_hooks() -> Iterator[None]:
+    """On this thread, every hooked module runs its own forward()."""
+    before, _state.bypassed = _state.bypassed, True
+    try:
+        yield
+    finally:
+        _state.bypassed = before
+
+
+def rehearse(replica: nn.Module, call: Call) -> Any:
+    """Runs a scratch replica, whose forward() may do anything."""
+    args, kwargs = call.arguments(call.copies())
+    device = call.family.device
+    generators = GlobalRandomState()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad(), call.autocast():
+            return replica.forward(*args, **kwargs)
+    finally:
+        generators.restore()

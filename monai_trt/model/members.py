@@ -1,0 +1,70 @@
+"""What a module, a container or a helper object holds."""
+
+import logging
+from collections import deque
+from collections.abc import Mapping
+from enum import Enum
+from pathlib import PurePath
+from types import FunctionType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+HOOK_ATTRIBUTE = "_trt_compiler"
+CONTAINERS = (Mapping, list, tuple, deque, set, frozenset)
+
+
+class Members(NamedTuple):
+    attributes: dict[str, Any]
+    items: dict[Any, Any]  # by key or index
+
+
+def members_of(value: Any) -> Members | None:
+    """None for a value that is taken as a whole."""
+    if isinstance(value, nn.Module):
+        return Members(_without_hook(value), {})
+    if isinstance(value, CONTAINERS):
+        is_users = type(value).__module__ != "collections" and not is_library(type(value).__module__)
+        return Members(_attributes(value) if is_users else {}, _items(value))
+    return Members(_attributes(value), {}) if _is_helper(value) else None
+
+
+def is_library(name: str | None) -> bool:
+    """Whether a Python module's version stands for its code."""
+    return (name or "").partition(".")[0] in ("torch", "monai", "monai_trt", "numpy", "builtins")
+
+
+def _without_hook(module: nn.Module) -> dict[str, Any]:
+    attributes = dict(vars(module))
+    if (hook := attributes.pop(HOOK_ATTRIBUTE, None)) is not None:
+        attributes.pop("orig_forward", None)
+        if attributes.get("forward") is hook:
+            del attributes["forward"]
+        attributes.update(getattr(hook, "displaced", {}))
+    return attributes
+
+
+def _is_helper(value: Any) -> bool:
+    """Whether this is an object, such as a config, whose attributes forward() may read."""
+    skipped = (type, Enum, FunctionType, ModuleType, logging.Logger, logging.LoggerAdapter, np.ndarray)
+    return (hasattr(value, "__dict__") or bool(_slots(value))) and not isinstance(value, skipped)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    slots = {name: getattr(value, name) for name in _slots(value) if hasattr(value, name)}
+    return getattr(value, "__dict__", {}) | slots
+
+
+def _slots(value: Any) -> list[str]:
+    if not hasattr(type(value), "__slots__") or isinstance(value, PurePath):  # whose slots are caches
+        return []
+    return [
+        name for base in type(value).__mro__ for name, item in vars(base).items() if type(item) is MemberDescriptorType
+    ]
+
+
+def _items(container: Any) -> dict[Any, Any]:
+    if isinstance(container, Mapping):
+        return dict(container.items())
+    return dict(enumerate(sorted(container, key=repr) if isinstance(container, set | frozenset) else container))

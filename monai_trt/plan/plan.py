@@ -1,0 +1,32 @@
+"""A plan: what a backend built, with its manifest and the calls that it serves."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from monai_trt.call.ranges import named_shapes
+from monai_trt.call.signature import Call, Family
+from monai_trt.options import Shape
+from monai_trt.plan.manifest import Manifest
+
+_MAX_REMEMBERED_SHAPES = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    family: Family
+    names: list[str]  # of a call's leaves
+    manifest: Manifest
+    data: bytes | Path  # its file, once it is saved
+    _profiles: dict[tuple[Shape, ...], int | None] = field(default_factory=dict)
+
+    def serves(self, call: Call) -> bool:
+        admitted = call.family == self.family and self.profile_for(call) is not None
+        return admitted and self.manifest.conditions.admit_floats(call)
+
+    def profile_for(self, call: Call) -> int | None:
+        try:
+            return self._profiles[call.shapes]
+        except KeyError:
+            if len(self._profiles) >= _MAX_REMEMBERED_SHAPES:
+                self._profiles.clear()
+            return self._profiles.setdefault(call.shapes, self.manifest.conditions.profile_for(named_shapes(call)))

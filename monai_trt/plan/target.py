@@ -1,0 +1,17 @@
+"""What a backend wants of a graph."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    opset: int
+    rewrites: Mapping[str, Callable[[ir.Model], int]]  # those that suit it, in order
+    half_dtypes: tuple[torch.dtype, ...] = ()  # that it can take and return; other floats travel as fp32
+
+    def wire(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if dtype.is_floating_point and dtype not in self.half_dtypes else dtype

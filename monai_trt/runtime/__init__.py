@@ -1,0 +1,1 @@
+"""Feeds a loaded plan, and turns its outputs into the result of forward()."""

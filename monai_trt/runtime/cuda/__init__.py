@@ -1,0 +1,1 @@
+"""What running a plan needs of CUDA. It knows nothing of TensorRT."""

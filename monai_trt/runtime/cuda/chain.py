@@ -1,0 +1,102 @@
+"""A plan of several steps: TensorRT's engines, with kernels of ours between them."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import groupby
+
+from monai_trt.options import Shape
+from monai_trt.runtime.cuda.arena import Buffer, arrange
+from monai_trt.runtime.cuda.graphs.steps import GraphedSteps
+from monai_trt.runtime.cuda.step import Step
+from monai_trt.runtime.packing import RuntimeCaches, pack, unpack
+
+MAGIC = b"monai-trt steps\n"
+
+Offsets = dict[str | Step, int]  # in the scratch memory: of each value, and of each step's own scratch
+
+
+def serialised(outputs: list[str], steps: list[bytes]) -> bytes:
+    return MAGIC + pack([json.dumps(outputs).encode(), *steps])
+
+
+class Chain:
+    """What its steps hand each other lies in its scratch memory, with their own."""
+
+    def __init__(self, data: bytes, runtime_cache: bytes | None, load_step: Callable[[bytes, bytes], Step]) -> None:
+        outputs, *steps = unpack(data.removeprefix(MAGIC))
+        self._runtime_cache = RuntimeCaches(runtime_cache, len(steps))
+        self._steps = list(map(load_step, steps, self._runtime_cache.parts))
+        self.dtypes = {name: dtype for step in self._steps for name, dtype in step.dtypes.items()}
+        computed = {name for step in self._steps for name in step.outputs}
+        self.inputs = [name for name in self.dtypes if name not in computed]
+        self.outputs: list[str] = json.loads(outputs)
+        self._offsets: Offsets = {}
+        self._pieces = list(self._pieces_of_steps())
+
+    def configure(self, profile: int, shapes: list[Shape], stream: int) -> tuple[list[Shape], int]:
+        self._forget_graphs(stream)
+        known = dict(zip(self.inputs, shapes, strict=True))
+        last_reader = {name: index for index, step in enumerate(self._steps) for name in step.inputs}
+        buffers: dict[str | Step, Buffer] = {}
+        for index, step in enumerate(self._steps):
+            results, scratch_bytes = step.configure(profile, [known[name] for name in step.inputs], stream)
+            known.update(zip(step.outputs, results, strict=True))
+            buffers[step] = Buffer(scratch_bytes, index, index)
+            for name in (name for name in step.outputs if name not in self.outputs):
+                size = math.prod(known[name]) * self.dtypes[name].itemsize
+                buffers[name] = Buffer(size, index, last_reader.get(name, index))
+        offsets, size = arrange(list(buffers.values()))
+        self._offsets.update(zip(buffers, offsets, strict=True))
+        return [known[name] for name in self.outputs], max(size, 1)  # even an empty tensor needs an address
+
+    def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None:
+        given = dict(zip((*self.inputs, *self.outputs), addresses, strict=True))
+        for piece in self._pieces:
+            if isinstance(piece, GraphedSteps):
+                piece.enqueue(scratch, stream)
+            else:
+                _enqueue(piece, self._offsets, given, scratch, stream)
+
+    def layer_times(self, addresses: list[int], scratch: int, stream: int) -> list[tuple[str, float]]:
+        self._forget_graphs(stream)
+        given = dict(zip((*self.inputs, *self.outputs), addresses, strict=True))
+        return [
+            time
+            for step in self._steps
+            for time in step.layer_times(*_memory(step, self._offsets, given, scratch), stream)
+        ]
+
+    def is_capturable(self, stream: int) -> bool:
+        return _are_capturable(self._steps, stream)
+
+    def new_runtime_cache(self) -> bytes | None:
+        return self._runtime_cache.renewed([step.new_runtime_cache() for step in self._steps])
+
+    def _pieces_of_steps(self) -> Iterator[GraphedSteps | list[Step]]:
+        """Graphed steps must not refer to the chain, whose engines would then outlive their model."""
+        outer = {*self.inputs, *self.outputs}
+        for is_inner, group in groupby(self._steps, lambda step: outer.isdisjoint((*step.inputs, *step.outputs))):
+            steps = list(group)
+            enqueue = partial(_enqueue, steps, self._offsets, {})
+            yield GraphedSteps(enqueue, partial(_are_capturable, steps)) if is_inner else steps
+
+    def _forget_graphs(self, stream: int) -> None:
+        for piece in self._pieces:
+            if isinstance(piece, GraphedSteps):
+                piece.forget(stream)
+
+
+def _memory(step: Step, offsets: Offsets, given: dict[str, int], scratch: int) -> tuple[list[int], int]:
+    names = *step.inputs, *step.outputs
+    return [given[name] if name in given else scratch + offsets[name] for name in names], scratch + offsets[step]
+
+
+def _enqueue(steps: list[Step], offsets: Offsets, given: dict[str, int], scratch: int, stream: int) -> None:
+    for step in steps:
+        step.enqueue(*_memory(step, offsets, given, scratch), stream)
+
+
+def _are_capturable(steps: list[Step], stream: int) -> bool:
+    return all(step.is_capturable(stream) for step in steps)

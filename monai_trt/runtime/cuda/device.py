@@ -1,0 +1,33 @@
+"""TensorRT needs the GPU's context to be current on the calling thread, which torch leaves to its first kernel."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from monai_trt.errors import RunError
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    with torch.cuda.device(device):
+        if not _thread.has_context:
+            torch.cuda.mem_get_info()  # any call that needs a context makes it current
+            _thread.has_context = True
+        yield
+
+
+def result_of(returned: tuple[Any, ...]) -> Any:
+    """A call to the CUDA driver returns its status first."""
+    if returned[0]:
+        raise RunError(f"The CUDA driver failed with {returned[0]!r}.")
+    return returned[-1]

@@ -1,0 +1,49 @@
+"""Steps of a chain that touch nothing but its scratch memory, replayed as one CUDA graph.
+
+Launching many small steps can take longer than running them. Torch's allocator tends to give each call the same scratch
+memory, so a graph for that address needs no buffers of its own and no copies.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from monai_trt.runtime.cuda.graphs import capture
+
+_PATIENCE = 2  # calls at one address before a capture. TensorRT cannot capture a first call
+_PAID_OFF = 32  # calls after which a capture has been worth its cost
+
+
+class GraphedSteps:
+    def __init__(self, enqueue: Callable[[int, int], None], is_capturable: Callable[[int], bool]) -> None:
+        self._enqueue, self._is_capturable = enqueue, is_capturable
+        self._patience: float = _PATIENCE
+        self._graph: capture.Graph | None = None
+        self._retired: list[capture.Graph] = []
+        self._scratch = self._calls = 0
+
+    def enqueue(self, scratch: int, stream: int) -> None:
+        if scratch != self._scratch:
+            self.forget(stream)
+            self._scratch = scratch
+        self._calls += 1
+        if self._calls <= self._patience or capture.is_capturing(stream):
+            return self._enqueue(scratch, stream)
+        if self._graph is None and self._is_capturable(stream):
+            self._graph = capture.record(lambda recording: self._enqueue(scratch, recording))
+        if self._graph is None:
+            self._patience = math.inf
+            return self._enqueue(scratch, stream)
+        self._graph.launch(stream)
+
+    def forget(self, stream: int) -> None:
+        """Before a step gets other shapes or addresses, which its context shares with the graph."""
+        if self._graph is not None:
+            self._retired.append(self._graph)
+            self._patience = _PATIENCE if self._calls > _PAID_OFF else 2 * self._patience
+        self._graph, self._calls = None, 0
+        # A wait, or the end of a graph, would break the caller's own capture. Torch has waited before that.
+        if self._retired and not torch.cuda.is_current_stream_capturing():
+            capture.wait_for(stream)
+            self._retired.clear()

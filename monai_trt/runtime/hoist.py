@@ -1,0 +1,55 @@
+"""`hoist`: a plan in two stages, of which the first runs once for each value of its inputs."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from monai_trt.reporting import Log
+from monai_trt.runtime.engine import Engine
+from monai_trt.runtime.packing import RuntimeCaches
+from monai_trt.torch_internals import version_of
+
+
+class StagedEngine:
+    def __init__(self, first: Engine, second: Engine, caches: RuntimeCaches, log: Log) -> None:
+        self._stages, self._caches, self._log = (first, second), caches, log
+        self._seen: list[Any] = []
+        self._results: dict[str, torch.Tensor] | None = None
+
+    def notice(self, leaves: list[Any]) -> None:
+        """Takes the hoisted inputs as the caller passed them, and drops the first stage's results if they changed."""
+        if any(isinstance(leaf, torch.Tensor) and leaf.is_inference() for leaf in leaves):
+            self._log.note_once("A hoisted tensor was made under inference_mode, so it is recomputed on each call.")
+            self._seen, self._results = [], None
+            return
+        states = [
+            leaf.hex() if type(leaf) is float else (version_of(leaf), leaf.data_ptr(), leaf.stride()) for leaf in leaves
+        ]
+        same = len(self._seen) == len(leaves) and all(
+            state == old and (type(leaf) is float or reference() is leaf)
+            for leaf, state, (reference, old) in zip(leaves, states, self._seen, strict=True)
+        )
+        if not same:
+            self._results = None
+            self._seen = [
+                (type(leaf) is float or weakref.ref(leaf), state) for leaf, state in zip(leaves, states, strict=True)
+            ]
+
+    def __call__(self, inputs: dict[str, torch.Tensor], profile: int) -> dict[str, torch.Tensor]:
+        first, second = self._stages
+        on_gpu = next(iter(inputs.values())).is_cuda
+        if on_gpu and torch.cuda.is_current_stream_capturing():  # the caller's graph must hold all the work
+            return second(inputs | first(inputs, profile), profile)
+        if self._results is None:
+            self._results = first(inputs, profile)
+        for result in self._results.values() if on_gpu else ():
+            result.record_stream(torch.cuda.current_stream(result.device))
+        return second(inputs | self._results, profile)
+
+    def layer_times(self, inputs: dict[str, torch.Tensor], profile: int) -> list[tuple[str, float]]:
+        first, second = self._stages
+        return second.layer_times(inputs | first(inputs, profile), profile)
+
+    def new_runtime_cache(self) -> bytes | None:
+        return self._caches.renewed([stage.new_runtime_cache() for stage in self._stages])

@@ -1,0 +1,106 @@
+"""A plan with its engine: turns a call's leaves into engine inputs, and engine outputs into forward()'s result."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from monai.data import MetaTensor
+
+from monai_trt.call import tree
+from monai_trt.call.signature import Call
+from monai_trt.errors import RunError
+from monai_trt.plan.plan import Plan
+from monai_trt.reporting import Log
+from monai_trt.runtime.engine import Engine, Load
+from monai_trt.runtime.hoist import StagedEngine
+from monai_trt.runtime.packing import RuntimeCaches, unpack
+
+
+@dataclass(frozen=True, eq=False)
+class Runner:
+    plan: Plan
+    engine: Engine
+
+    @classmethod
+    def load(
+        cls, plan: Plan, load: Load, data: bytes, runtime_cache: bytes | None, cuda_graph: bool, log: Log
+    ) -> "Runner":
+        if not plan.manifest.hoisted:
+            return cls(plan, load(data, runtime_cache, cuda_graph))
+        (first, second), caches = unpack(data), RuntimeCaches(runtime_cache, 2)
+        stages = load(first, caches.parts[0], False), load(second, caches.parts[1], cuda_graph)
+        return cls(plan, StagedEngine(*stages, caches, log))
+
+    def with_manifest(self, **changes: Any) -> "Runner":
+        return replace(self, plan=replace(self.plan, manifest=replace(self.plan.manifest, **changes)))
+
+    def inputs(self, call: Call) -> dict[str, torch.Tensor]:
+        device, dtypes = call.family.device, self.plan.manifest.inputs
+        return {
+            name: _feed(leaf, dtypes[name], device)
+            for name, leaf in zip(self.plan.names, call.leaves, strict=True)
+            if name in dtypes
+        }
+
+    def compute(self, call: Call) -> list[torch.Tensor]:
+        """The engine's outputs, with PyTorch's dtypes and devices. The inputs are left as they are."""
+        manifest, device, profile = self.plan.manifest, call.family.device, self.plan.profile_for(call)
+        assert profile is not None
+        if isinstance(self.engine, StagedEngine):
+            self.engine.notice([call.given[self.plan.names.index(name)] for name in manifest.hoisted])
+        results = self.engine(self.inputs(call), profile)
+        return [
+            results[output.name].to("cpu" if output.on_host else device, output.dtype) for output in manifest.outputs
+        ]
+
+    def finish(self, call: Call, tensors: list[torch.Tensor], parameters: list[Any]) -> Any:
+        """Repeats forward()'s writes into its inputs, and gives its result."""
+        outputs = self.plan.manifest.outputs
+        if torch.is_grad_enabled() and (trained := [parameter for parameter in parameters if parameter.requires_grad]):
+            tensors = [
+                _NoBackward.apply([tensor], *trained) if output.differentiable else tensor
+                for output, tensor in zip(outputs, tensors, strict=True)
+            ]
+        if outputs[-1].written_to is not None:
+            _write_back(
+                call, {o.written_to: t for o, t in zip(outputs, tensors, strict=True) if o.written_to is not None}
+            )
+        leaves = [
+            tensor if output.metadata_of is None else _with_metadata(tensor, call.given[output.metadata_of])
+            for output, tensor in zip(outputs, tensors, strict=True)
+        ]
+        return tree.unflatten(self.plan.manifest.returns, leaves)
+
+
+def _feed(leaf: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if type(leaf) is float:
+        return torch.full((), leaf, dtype=torch.float64, device=device).to(dtype)
+    leaf = leaf.detach() if leaf.requires_grad else leaf
+    return leaf if leaf.dtype == dtype and leaf.device == device else leaf.to(device, dtype)
+
+
+def _write_back(call: Call, values: dict[int, torch.Tensor]) -> None:
+    storages = [leaf.untyped_storage().data_ptr() if type(leaf) is not float else None for leaf in call.leaves]
+    for index in values:
+        if call.leaves[index].numel() and storages.count(storages[index]) > 1:
+            raise RunError(
+                f"forward() writes into {call.names[index]!r}, which shares memory with another input. Pass a clone."
+            )
+    for index, value in values.items():
+        call.leaves[index].copy_(value)
+
+
+def _with_metadata(tensor: torch.Tensor, source: MetaTensor) -> MetaTensor:
+    return tensor.as_subclass(MetaTensor).copy_meta_from(source, copy_attr=not source.is_batch)
+
+
+class _NoBackward(torch.autograd.Function):
+    """Ties an output to the parameters, so that a backward pass raises instead of missing their gradients."""
+
+    @staticmethod
+    def forward(context: Any, output: list[torch.Tensor], *parameters: torch.Tensor) -> torch.Tensor:
+        return output[0]
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        raise RunError("This result came from an engine, which has no gradients. Call uncompile(model) to train it.")

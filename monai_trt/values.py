@@ -1,0 +1,68 @@
+"""Values as config files and command lines spell them, and as NumPy and torch give them."""
+
+import json
+import math
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class WrongValue(ValueError):
+    def __init__(self, value: Any, expected: str) -> None:
+        super().__init__(f"{value!r} is not {expected}")
+        self.expected = expected
+
+
+def literal(value: Any) -> Any:
+    """The number or bool that a text spells. Any other value stays as it is."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(value, str) and isinstance(spelled := json.loads(value.lower()), int | float):
+            return spelled
+    return value
+
+
+def choice(value: Any, choices: Collection[str]) -> str:
+    if (text := str(value).strip().lower()) not in choices:
+        raise WrongValue(value, f"one of {', '.join(choices)}")
+    return text
+
+
+def flag(value: Any) -> bool:
+    if (text := str(_native(value)).strip().lower()) not in _FLAGS:
+        raise WrongValue(value, "true or false")
+    return _FLAGS[text]
+
+
+def number(value: Any) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bool) and math.isfinite(result := float(value)):
+            return result
+    raise WrongValue(value, "a number")
+
+
+def integer(value: Any, least: int | None = None) -> int:
+    with suppress(WrongValue):
+        exact = literal(_native(value))  # a float cannot hold every seed
+        whole = exact if type(exact) is int else number(value)
+        if whole == int(whole) and (least is None or whole >= least):
+            return int(whole)
+    raise WrongValue(value, "an integer" if least is None else f"an integer of at least {least}")
+
+
+def items(value: Any) -> list[Any]:
+    value = _native(value)
+    if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
+        raise WrongValue(value, "a list")
+    return list(value)
+
+
+def mapping(value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise WrongValue(value, "a dict")
+    return dict(value)
+
+
+def _native(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

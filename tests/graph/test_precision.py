@@ -1,0 +1,51 @@
+"""The lowered graphs are run by ONNX Runtime, which keeps to their types as TensorRT does."""
+
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import pytest
+import torch
+
+from monai_trt.builder.verify import relative_error
+from tests.graphs import export
+from tests.helpers import Net, rand
+from tests.networks import NETWORKS
+
+
+def input_types(graph, op_type):
+    return {node.inputs[0].dtype for node in graph.model.graph if node.op_type == op_type}
+
+
+def error_in_fp16(model, inputs):
+    graph, call = export(model, inputs, "fp16")
+    proto = ir.to_proto(graph.model)
+    onnx.checker.check_model(proto, full_check=True)
+    feeds = {name: torch.as_tensor(leaf).cpu().numpy() for name, leaf in zip(call.names, call.leaves, strict=True)}
+    session = onnxruntime.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
+    with torch.no_grad():
+        return graph, relative_error(torch.from_numpy(session.run(None, feeds)[0]), model(**inputs))
+
+
+def test_the_timestep_sinusoid_stays_in_fp32():
+    network, inputs = NETWORKS["MAISI UNet"]()
+    graph, error = error_in_fp16(network, {name: x for name, x in inputs.items() if "residual" not in name})
+    assert input_types(graph, "Sin") == {ir.DataType.FLOAT} and error < 1e-2
+    for op_type in ("Conv", "GroupNormalization", "Attention"):
+        assert input_types(graph, op_type) == {ir.DataType.FLOAT16}
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.linear(x) * 1e6 / 1e5,
+        lambda self, x: (self.linear(x) * 1e-7).sign() + 2,
+        lambda self, x: (self.linear(x) * 1000).square().sum(),
+        lambda self, x: self.linear(x).masked_fill(x < 9, -1e9).softmax(1),
+        lambda self, x: self.linear(x.half().float()).half() + x,
+        lambda self, x: torch.cond(x.sum() > 0, lambda y: y + 1, lambda y: y - 1, (self.linear(x),)),
+    ],
+    ids=["large constant", "small constant", "sum of squares", "mask", "own casts", "cond"],
+)
+def test_what_fp16_cannot_hold_stays_in_fp32(forward):
+    graph, error = error_in_fp16(Net(forward).to(rand().device), {"x": rand()})
+    assert input_types(graph, "Gemm") == {ir.DataType.FLOAT16} and error < 5e-3

@@ -1,0 +1,146 @@
+import logging
+import random
+
+import onnx_ir as ir
+import pytest
+import torch
+from torch import nn
+
+from monai_trt import release
+from monai_trt.backends import choose_backend
+from monai_trt.graph.precision import Precision, lowered
+from monai_trt.runtime.cuda import chain
+from monai_trt.runtime.cuda.graphs.steps import GraphedSteps
+from tests.graph.rewrites.cases import apply_rewrites, model_of, node
+from tests.helpers import DEVICE, assert_same, check, needs_gpu, rand, record
+from tests.kernels.cases import CASES, VOLUME, Sums, case, small_kernels  # noqa: F401
+
+pytestmark = needs_gpu
+pytest.importorskip("tensorrt_rtx", reason="needs TensorRT-RTX")
+if DEVICE.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+    pytest.skip("the kernels are for Hopper", allow_module_level=True)
+
+
+def engine_of(nodes, inputs, weights, precision="fp16", opset=18):
+    shapes = {name: list(tensor.shape) for name, tensor in inputs.items()}
+    model = model_of(nodes, shapes, {name: tensor.numpy(force=True) for name, tensor in weights.items()}, opset=opset)
+    for value in (value for item in model.graph for value in item.outputs):
+        value.dtype = ir.DataType.FLOAT
+    assert apply_rewrites(model, ["own_kernels"])["own_kernels"]
+    backend = choose_backend("tensorrt", DEVICE)
+    plan = backend.build(lowered(model, Precision(precision)), precision, (), {}, logging.getLogger("monai_trt"))
+    assert plan.startswith(chain.MAGIC)
+    return backend.load(plan, None, False)
+
+
+def rounded(*shape, dtype=torch.float16):
+    return rand(*shape).to(dtype).float()
+
+
+@pytest.mark.parametrize("size", [32, 64])
+def test_attention(size):
+    inputs = {"q": rounded(2, 3, 128, size), "k": rounded(2, 3, 320, size), "v": rounded(2, 3, 320, size)}
+    engine = engine_of([node("Attention", "q,k,v", "y", scale=0.3)], inputs, {}, opset=23)
+    for later_keys in (2**-10, 1, 2**10):  # the last overflows the first pass
+        key = torch.cat([inputs["k"][:, :, :64], inputs["k"][:, :, 64:] * later_keys], 2)
+        operands = (tensor.double() for tensor in (inputs["q"], key, inputs["v"]))
+        expected = nn.functional.scaled_dot_product_attention(*operands, scale=0.3)
+        assert_same(engine(inputs | {"k": key}, 0)["y"].double(), expected, 4e-3)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_convolutions_of_any_size(seed):
+    """Each voxel is checked, since a wrong border would vanish in a norm."""
+    choose = random.Random(seed)
+    inputs = 16 * (seed % 8 + 1)
+    outputs = choose.choice([size for size in (8, 24, 40, *range(16, 129, 16)) if inputs * size <= 96 * 96])
+    sizes = [choose.choice([1, 2, 7, 8, 9, 17, 43, 70]) for _ in range(3)]
+    precision, dtype = ("bf16", torch.bfloat16) if seed % 5 == 0 else ("fp16", torch.float16)
+    x, other = (rounded(seed % 3 + 1, channels, *sizes, dtype=dtype) for channels in (inputs, outputs))
+    weights = {"w": rounded(outputs, inputs, 3, 3, 3, dtype=dtype) / 32, "b": rounded(outputs, dtype=dtype)}
+    nodes = [node("Conv", "x,w,b", "c", pads=[1] * 6), node("Conv", "other,one", "d"), node("Add", "c,d", "y")]
+    one = torch.eye(outputs).view(outputs, outputs, 1, 1, 1)
+    engine = engine_of(nodes, feeds := {"x": x, "other": other}, weights | {"one": one}, precision)
+    expected = nn.functional.conv3d(x.double(), weights["w"].double(), weights["b"].double(), padding=1) + other
+    torch.testing.assert_close(engine(feeds, 0)["y"].double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-3)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 8), (48, 48), (64, 64), (96, 48), (128, 64)])
+def test_a_norm_before_a_convolution_that_fills_the_gpu(inputs, outputs):
+    x, gamma, beta = rounded(2, inputs, 70, 61, 66), rounded(inputs), rounded(inputs)
+    weights = {"one": torch.eye(inputs).view(inputs, inputs, 1, 1, 1), "gamma": gamma, "beta": beta}
+    weights["w"] = rounded(outputs, inputs, 3, 3, 3) / 32
+    nodes = [node("Conv", "x,one", "c"), node("InstanceNormalization", "c,gamma,beta", "n"), node("Sigmoid", "n", "s")]
+    nodes += [node("Mul", "s,n", "a"), node("Conv", "a,w", "y", pads=[1] * 6)]
+    engine = engine_of(nodes, {"x": x}, weights)
+    activated = nn.functional.silu(nn.functional.instance_norm(x, weight=gamma, bias=beta))
+    actual = engine({"x": x}, 0)["y"]
+    torch.testing.assert_close(actual, nn.functional.conv3d(activated, weights["w"], padding=1), rtol=2e-3, atol=1e-2)
+    assert all(torch.equal(engine({"x": x}, 0)["y"], actual) for _ in range(10))
+
+
+@pytest.mark.parametrize("kernel", [1, 3])  # with moments from their own kernel, and from the convolution's
+def test_a_variance_that_is_small_beside_the_mean(kernel):
+    x = (100 + rand(1, 16, 300, 200, 200)).half().float()
+    weights = {"w": nn.init.dirac_(torch.empty(16, 16, *[kernel] * 3)), "one": torch.ones(16), "zero": torch.zeros(16)}
+    nodes = [node("Conv", "x,w", "c", pads=[kernel // 2] * 6), node("InstanceNormalization", "c,one,zero", "y")]
+    engine = engine_of(nodes, {"x": x}, weights)
+    actual = engine({"x": x}, 0)["y"]
+    assert_same(actual.double(), nn.functional.instance_norm(x.double()), 2e-3)
+    assert torch.equal(engine({"x": x}, 0)["y"], actual)
+    assert engine({"x": torch.full_like(x, 0.3)}, 0)["y"].abs().max() < 1e-2
+    x[0, 3, 150, 100, 100] = torch.inf
+    assert not engine({"x": x}, 0)["y"][0, 3].isfinite().any()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_chain_is_built_loaded_and_run_on_any_stream(hook, name):
+    model, x, _ = case(name)
+    model = hook(model, precision="fp16", dynamic_batchsize=[1, 2, 4], use_cuda_graph=len(name) % 2 == 0)
+    first = check(model, x, _tolerance=1e-2)
+    kept = torch.utils._pytree.tree_map(torch.clone, first)
+    release(model)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in (4, 1, 1):
+            check(model, rand(batch, *x.shape[1:], dtype=x.dtype), _tolerance=1e-2)
+    assert_same(first, kept, 0)
+    assert isinstance(model._trt_compiler.engine._step, chain.Chain)
+    assert (record(model).builds, record(model).loads, record(model).precision) == (1, 1, "fp16")
+
+
+@pytest.mark.parametrize("name", ["UNet", "activations", "sums"])
+def test_the_inside_of_a_chain_is_replayed_for_new_inputs_and_addresses(hook, name):
+    model, x, _ = case(name)
+    model, addresses = hook(model, precision="fp16", dynamic_batchsize=[1, 2, 4]), []
+    for batch, stream in [(2, torch.cuda.Stream()), (2, None), (3, None)]:  # each stream has memory of its own
+        with torch.cuda.stream(stream), torch.no_grad():
+            inputs = [rand(batch, *x.shape[1:]) for _ in range(3)]
+            expected = [check(model, item, _tolerance=1e-2) for item in inputs]
+            for turn in range(60):
+                assert_same(model(inputs[turn % 3]), expected[turn % 3], 0)
+        graphed = [piece for piece in model._trt_compiler.engine._step._pieces if isinstance(piece, GraphedSteps)]
+        assert graphed and all(steps._graph for steps in graphed)
+        addresses.append(graphed[0]._scratch)
+    assert addresses[0] != addresses[1]
+
+    for _ in range(5):
+        torch.cuda.empty_cache()  # the scratch memory may come back at the same address, from another allocation
+        with torch.no_grad():
+            assert_same(model(inputs[2]), expected[2], 0)
+
+    with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = [model(inputs[0]) for _ in range(20)]
+    inputs[0].copy_(inputs[1])
+    graph.replay()
+    assert_same(outputs[-1], check(model, inputs[1], _tolerance=1e-2), 0)
+
+
+def test_a_hoisted_chain_keeps_no_other_input(hook):
+    class Conditioned(Sums):
+        def forward(self, x, condition):
+            return self.convs[0](super().forward(condition)[1] * x)
+
+    model, condition = hook(Conditioned(), precision="fp16", hoist=["condition"]), rand(*VOLUME)
+    for _ in range(2):
+        check(model, rand(*VOLUME), condition, _tolerance=1e-2)
+    assert all(isinstance(stage._step, chain.Chain) for stage in model._trt_compiler.engine._stages)

@@ -1,0 +1,27 @@
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from monai_trt.maisi import MaisiError, generate, pipeline
+from monai_trt.maisi import distributed as team
+from tests.maisi.tiny import torso, write_mask
+
+
+def test_a_bad_mask_in_one_share_stops_every_process(sampler, tmp_path, monkeypatch):
+    (masks := tmp_path / "masks").mkdir()
+    write_mask(masks / "a.nii", torso())
+    (masks / "b.nii").touch()
+    store, teams = torch.distributed.HashStore(), []
+    for rank in range(2):
+        monkeypatch.setattr(team, "_runs", itertools.count())
+        teams.append(member := team.Team())
+        member.rank, member.size, member._store = rank, 2, store
+    monkeypatch.setattr(pipeline, "Team", teams.pop)
+
+    with ThreadPoolExecutor(2) as processes:
+        runs = [processes.submit(generate, sampler(mask=masks), tmp_path / "out", samples=2) for _ in range(2)]
+    for run in runs:
+        assert isinstance(run.exception(), MaisiError)
+        assert "b.nii" in str(run.exception())
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,70 @@
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+from monai_trt import release, trt_compile
+from monai_trt.maisi.job.memory import capped
+from tests.helpers import check, needs_gpu, rand
+
+pytestmark = needs_gpu
+
+
+def wide(channels):
+    layers = [
+        nn.Conv3d(1, channels, 3),
+        nn.ReLU(),
+        nn.Conv3d(channels, channels, 3),
+        nn.ReLU(),
+        nn.Conv3d(channels, 1, 3),
+    ]
+    return nn.Sequential(*layers).cuda().eval()
+
+
+def peak_of(models, x):
+    torch.cuda.reset_peak_memory_stats()
+    with torch.no_grad():
+        for model in models:
+            model(x)
+    return torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.parametrize("use_cuda_graph", [False, True])
+def test_engines_share_scratch_memory_and_give_it_back(tmp_path, use_cuda_graph):
+    x = rand(1, 1, 64, 64, 64)
+    models = nn.ModuleList(wide(channels) for channels in (96, 112, 128))
+    gc.collect()
+    start = torch.cuda.memory_allocated()
+    alone = []
+    for index, model in enumerate(models):
+        check(trt_compile(model, tmp_path / str(index), {"use_cuda_graph": use_cuda_graph}), x, _tolerance=2e-2)
+        alone.append(peak_of([model], x) - start)
+        release(model)
+    together = peak_of([*models, *models], x) - start
+    assert min(alone) > 2**26 and together < 1.15 * max(alone)
+    for model in models:
+        check(model, x, _tolerance=2e-2)
+
+    held = torch.cuda.memory_allocated()
+    peak_of([models[0]] * 1000, x)
+    assert torch.cuda.memory_allocated() == held
+    release(models)
+    gc.collect()
+    assert torch.cuda.memory_allocated() - start < 2**12
+
+
+def test_under_a_cap_a_small_tensor_does_not_hold_a_large_block(monkeypatch):
+    def gigabytes(count):
+        return torch.empty(int(count * 1e9), dtype=torch.uint8, device="cuda")
+
+    def small_between_large():
+        torch.cuda.empty_cache()
+        with capped(torch.device("cuda", 0), 2 + torch.cuda.memory_reserved() / 1e9 + 2.5):
+            gigabytes(1.5)
+            return gigabytes(0.3), gigabytes(2)
+
+    small_between_large()
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "garbage_collection_threshold:0.9")  # which leaves the allocator alone
+    with pytest.raises(torch.OutOfMemoryError):
+        small_between_large()
