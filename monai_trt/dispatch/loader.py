@@ -1,6 +1,5 @@
 """The slow path: a plan from the cache, or else from the builder and into the cache."""
 
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from torch import nn
 
 from monai_trt.backends import Backend, choose_backend
 from monai_trt.builder.builder import Builder
+from monai_trt.builder.exclusive import exclusive
 from monai_trt.builder.verify import is_telling
 from monai_trt.cache.key import family_prefix, library_versions, plan_key
 from monai_trt.cache.sources import Sources
@@ -23,9 +23,6 @@ from monai_trt.options import Options
 from monai_trt.plan.plan import Plan
 from monai_trt.reporting import Log, Status
 from monai_trt.runtime.runner import Runner
-
-# torch.export patches global state, and two builds at once would compete for GPU memory.
-_build_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ class Loader:
     def runner(self, call: Call, snapshot: Snapshot) -> Runner:
         if runner := self._from_cache(call, snapshot):
             return runner
-        with _build_lock, self.store.locked() as folder:
+        with exclusive(), self.store.locked() as folder:
             if runner := self._from_cache(call, snapshot):  # built while we waited
                 return runner
             with bypass_hooks():

@@ -6,7 +6,6 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from monai_trt.call import tree
 from monai_trt.call.conditions import Conditions
@@ -20,12 +19,14 @@ from monai_trt.export.metatensor import with_metadata, without_metadata
 from monai_trt.export.naming import name_graph
 from monai_trt.export.probe import Probe
 from monai_trt.export.quiet import quiet
+from monai_trt.export.substitutions import Substitutions
+from monai_trt.export.translation import to_onnx
 from monai_trt.model.contents import Contents
 from monai_trt.model.replica import in_float32, make_replica
 from monai_trt.options import Profile
 from monai_trt.plan.manifest import Output
 from monai_trt.plan.target import Target
-from monai_trt.torch_internals import sizes_may_be_one, tree_leaves
+from monai_trt.torch_internals import sizes_may_be_one
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,11 @@ def capture(
                     _Flat(replica, call, probe, target, fed), (examples,), dynamic_shapes=(dynamic,), strict=False
                 )
                 read_conditions(program, call, fed, profiles)  # fails before the slow part
-                exported = torch.onnx.export(program, opset_version=target.opset, verbose=False)
+                model = to_onnx(program, target.opset)
         except ExportError:
             raise
         except Exception as error:
             raise export_error(error, replica) from error
-        assert exported is not None
-        model = exported.model
         conditions = read_conditions(program, call, fed, profiles, model.graph)
         for name, value in zip(names, model.graph.inputs, strict=True):  # torch 2.11 leaves a fixed size symbolic
             value.shape = ir.Shape(
@@ -107,7 +106,7 @@ class _Flat(nn.Module):
             args, kwargs = call.arguments(with_metadata(leaves, call))
             flatten = tree.Flattener()
             before = Contents(replica).outline
-            with _Substitutions():
+            with Substitutions():
                 returns = flatten(replica.forward(*args, **kwargs))
             if Contents(replica).outline != before:  # the probe saw it store the value that was there
                 raise ExportError("forward() stores a size or a float in an attribute, which an engine would drop.")
@@ -136,19 +135,3 @@ def _matched(expected: tree.Tree, actual: tree.Tree, leaves: list[Any]) -> dict[
     elif isinstance(expected, tree.Constant) and (expected.kind is torch.dtype or repr(expected) == repr(actual)):
         return {}
     raise ExportError("forward() returns another structure when it is exported than when it is called.")
-
-
-class _Substitutions(TorchFunctionMode):
-    """Stands in for the two things that torch.export gets wrong."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]  # it would take the result for a constant
-            return args[0].detach()
-        # It assumes that a dynamic size is not squeezed away, and does not record that it did.
-        if func in (torch.squeeze, torch.Tensor.squeeze) and args and args[0].ndim:
-            tensor, *given = args
-            asked = tree_leaves([given, kwargs]) or range(tensor.ndim)
-            axes = [axis for axis in asked if tensor.shape[axis] == 1]
-            return tensor.squeeze(axes) if axes else tensor.view_as(tensor)
-        return func(*args, **kwargs)

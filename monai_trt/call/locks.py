@@ -1,0 +1,5 @@
+"""The locks that calls take."""
+
+import threading
+
+Lock = threading.RLock
