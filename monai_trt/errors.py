@@ -3,9 +3,21 @@
 import difflib
 from collections.abc import Iterable
 
+WHAT_FALLBACK_DOES = "to run this part in PyTorch and the rest in engines"
+
 
 class TrtCompileError(RuntimeError):
     """The base of every failure that monai-trt raises."""
+
+    fallback_helps: bool = False  # `fallback` is off, and would have let PyTorch answer
+
+    @property
+    def problem(self) -> str:
+        """The message without the advice to set `fallback`, which a command line spells in its own way."""
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return f"{self.problem} Set fallback=True {WHAT_FALLBACK_DOES}." if self.fallback_helps else self.problem
 
 
 class OptionError(TrtCompileError, ValueError):

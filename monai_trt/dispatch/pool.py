@@ -1,6 +1,7 @@
 """The runners of one hooked module, for as long as its weights stay the same."""
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any, TypeVar
 
 from monai_trt.call.ranges import check_range
@@ -12,8 +13,6 @@ from monai_trt.plan.plan import Plan
 from monai_trt.runtime.runner import Runner
 
 Made = TypeVar("Made", Plan, Runner)
-
-_WAY_OUT = "Set fallback=True to run this part in PyTorch and the rest in engines."
 
 
 class NewFailure(NeedsPyTorch):
@@ -32,7 +31,7 @@ class Pool:
         self._signature = read_signature(loader.forward)
         self._snapshot: Snapshot | None = None
         self._harmless_training: tuple[bool, ...] = ()  # the modes that last passed the slow check
-        self._failures: dict[Any, tuple[type[Exception], str]] = {}
+        self._failures: dict[Any, Exception] = {}
 
     @property
     def snapshot(self) -> Snapshot:
@@ -59,7 +58,7 @@ class Pool:
         self._failures = {
             key: failure
             for key, failure in self._failures.items()
-            if same_structure and not issubclass(failure[0], VerifyError)
+            if same_structure and not isinstance(failure, VerifyError)
         }
 
     def runner(self, call: Call) -> Runner:
@@ -116,17 +115,16 @@ class Pool:
             siblings = [plan.manifest for plan in self._plans() if plan.family == call.family]
             check_range(call, self._options, {name for sibling in siblings for name in sibling.conditions.batched()})
         if failure := self._failures.get((call.family, call.shapes)):
-            raise failure[0](failure[1])
+            raise copy(failure)
         self._loader.backend(call.family)  # if there is none, the parts would have none either
         try:
             return make(call, self.snapshot)
         except (OptionError, ReferenceMemoryError):
             raise
         except (NeedsPyTorch, TrtCompileError) as error:
-            has_failed = isinstance(error, TrtCompileError)
-            if has_failed and not self._options.fallback:
-                error.args = (f"{error} {_WAY_OUT}",)
-            self._failures[call.family, call.shapes] = type(error), str(error)
-            if has_failed and self._options.fallback:
+            if isinstance(error, TrtCompileError):
+                error.fallback_helps = not self._options.fallback
+            self._failures[call.family, call.shapes] = copy(error)  # which has no traceback to hold tensors
+            if isinstance(error, TrtCompileError) and self._options.fallback:
                 raise NewFailure(str(error), call) from error
             raise
