@@ -6,6 +6,11 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
+MAX_DEPTH = 64
+MAX_VALUES = 1_000_000
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it"
+TOO_MANY = f"written out in full, it has more than the limit of {MAX_VALUES:,} values. Shorten it"
+
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -13,6 +18,19 @@ class WrongValue(ValueError):
     def __init__(self, value: Any, expected: str) -> None:
         super().__init__(f"{value!r} is not {expected}")
         self.expected = expected
+
+
+def check_extent(value: Any) -> None:
+    """Raises ValueError if `value` is too much to walk, copy or print. What occurs twice counts twice."""
+    level, count = [value], 0
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not containers:
+            return
+        if (count := count + sum(map(len, containers))) > MAX_VALUES:
+            raise ValueError(TOO_MANY)
+        level = [item for found in containers for item in (found.values() if isinstance(found, dict) else found)]
+    raise ValueError(TOO_DEEP)
 
 
 def literal(value: Any) -> Any:
