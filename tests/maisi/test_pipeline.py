@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 import threading
 
 import nibabel as nib
@@ -8,6 +9,7 @@ import pytest
 
 from monai_trt.maisi import MaisiError, generate, pipeline
 from monai_trt.maisi.output import files as outputs
+from monai_trt.version import VERSION
 from tests.maisi.tiny import checkpoints, save_checkpoints, torso, write_mask
 
 
@@ -136,3 +138,15 @@ def test_the_earlier_report_is_gone_once_a_file_is_replaced(sampler, out, monkey
     monkeypatch.setattr(pipeline, "_log_sample", lambda *_, **__: reports.append((out / "report.json").exists()))
     generate(sampler(steps=1), out)
     assert reports == [False]
+
+
+def test_a_new_version_keeps_the_volumes_and_a_new_format_replaces_them(sampler, out, monkeypatch):
+    assert generate(sampler(), out)["versions"]["monai_trt"] == VERSION
+    for module in [module for name, module in sys.modules.items() if name.startswith("monai_trt")]:
+        for name in {"VERSION", "__version__"} & vars(module).keys():
+            monkeypatch.setattr(module, name, "9.0.0")
+    report = generate(sampler(), out)
+    assert (report["versions"]["monai_trt"], made(report)) == ("9.0.0", [])
+
+    monkeypatch.setattr(outputs, "FORMAT", outputs.FORMAT + 1)
+    assert made(generate(sampler(), out)) == [0]

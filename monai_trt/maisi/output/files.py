@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import xxhash
 from PIL.PngImagePlugin import PngInfo
 
-from monai_trt import __version__, status
+from monai_trt import status
 from monai_trt.maisi.errors import MaisiError
 from monai_trt.maisi.job.anatomy_sizes import complete_sizes
 from monai_trt.maisi.job.tiling import image_tiling, mask_tiling
@@ -21,6 +21,9 @@ from monai_trt.maisi.sampler import Sampler, Volume
 from monai_trt.maisi.writing import remove_partial_files, whole, write_volume
 
 Record = dict[str, Any]
+
+# Raise it only when a seed's volume changes by more than rounding: a rerun then replaces every finished volume.
+FORMAT = 1
 
 # The stamp covers what these lead to: the contents of the files, and the tiles.
 _INDIRECT = ("model", "weights", "download", "mask", "cache", "tile", "overlap", "max_memory")
@@ -35,7 +38,8 @@ class Outputs:
         if sizes := job.settings.anatomy_size:
             settings["anatomy_size"] = complete_sizes(sizes, job.weights)
             settings["mask_tiling"] = asdict(mask_tiling(job.definition, job.settings))
-        runner = __version__, sampler.device.type, bool(status(networks))
+        # The format is spelled like a version, since format 1 began as the text "0.1.0".
+        runner = f"0.{FORMAT}.0", sampler.device.type, bool(status(networks))
         self._recipe = json.dumps([settings, job.definition, networks.digest(), runner], sort_keys=True)
 
     def files(self, seed: int) -> dict[str, Path]:
