@@ -1,6 +1,6 @@
 """Train the `demo` MAISI on warped phantoms: the autoencoder, then the ControlNet and UNet, then the decoder again.
 
-Writes demo.pt, preview.png and training.json. To ship the result, copy demo.pt to monai_trt/maisi.
+Writes demo.pt, preview.png and training.json. To ship the result, copy demo.pt to monai_trt/maisi/networks.
 """
 
 import argparse
@@ -87,7 +87,7 @@ class Demo:
 @torch.no_grad()
 def make_trainable(demo: Demo) -> None:
     for module in demo.autoencoder.modules():
-        if isinstance(module, nn.GroupNorm):  # MAISI's own gives the same result, with dozens of kernels
+        if isinstance(module, nn.GroupNorm):  # MAISI's own gives the same result, in dozens of operations
             module.forward = partial(nn.GroupNorm.forward, module)  # type: ignore[method-assign]
     for module in demo.diffusion_unet.down_blocks.modules():
         if isinstance(module, DiffusionUNetResnetBlock):

@@ -19,19 +19,19 @@ _DECAY = 0.05  # Muon's steps never shrink, so without it the activations could 
 class Muon:
     """Keller Jordan's Muon: momentum, orthogonalised. In so brief a run it gets much further than Adam.
 
-    PyTorch's own takes only matrices, one at a time. This takes convolution kernels, all of one shape together.
+    PyTorch's own takes only matrices, one at a time. This takes convolutions' weights, all of one shape together.
     """
 
-    def __init__(self, kernels: Iterable[torch.Tensor]) -> None:
+    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
         self.groups: dict[torch.Size, list[torch.Tensor]] = defaultdict(list)
-        for kernel in kernels:
-            self.groups[kernel.shape].append(kernel)
+        for weight in weights:
+            self.groups[weight.shape].append(weight)
         self.momenta = {shape: torch.zeros_like(torch.stack(group)) for shape, group in self.groups.items()}
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
         for shape, group in self.groups.items():
-            gradients = torch.stack([cast(torch.Tensor, kernel.grad) for kernel in group])
+            gradients = torch.stack([cast(torch.Tensor, weight.grad) for weight in group])
             momentum = self.momenta[shape].lerp_(gradients, 0.1)
             updates = _orthogonalise(gradients.lerp(momentum, 0.9).flatten(2)).view_as(gradients)
             torch._foreach_mul_(group, 1 - rate * _DECAY)
@@ -48,7 +48,7 @@ def _orthogonalise(matrices: torch.Tensor) -> torch.Tensor:
     return matrices
 
 
-def _is_hidden_kernel(weight: torch.Tensor) -> bool:
+def _is_hidden_convolution(weight: torch.Tensor) -> bool:
     return weight.shape[2:] == (3, 3, 3) and len(weight) >= 8
 
 
@@ -57,8 +57,8 @@ def train(
 ) -> list[dict[str, float]]:
     """Minimise `batch_loss`, and return its course. The rate follows the clock, so a slow device anneals too."""
     trained = [weight for weight in weights if weight.requires_grad]
-    muon = Muon(filter(_is_hidden_kernel, trained))
-    adam = torch.optim.Adam([weight for weight in trained if not _is_hidden_kernel(weight)], betas=(0.9, 0.95))
+    muon = Muon(filter(_is_hidden_convolution, trained))
+    adam = torch.optim.Adam([weight for weight in trained if not _is_hidden_convolution(weight)], betas=(0.9, 0.95))
 
     def step(rate: float) -> torch.Tensor:
         adam.param_groups[0]["lr"] = rate
@@ -71,7 +71,7 @@ def train(
             weight.grad = None
         return loss.detach()
 
-    step(0.0).item()  # off the clock, since cuDNN chooses its kernels here
+    step(0.0).item()  # off the clock, since cuDNN chooses its algorithms here
     start, steps, progress = time.monotonic(), 0, 0.0
     history: list[dict[str, float]] = []
     losses = []

@@ -71,7 +71,7 @@ def measure_volumes(
 
     The sizes build side by side. Each is then measured in a process that has the GPU to itself.
     """
-    # A folder each, since builds that share one take turns.
+    # A folder each, since builds that share one wait for its lock.
     runs = [{"model": "rflow", **settings, "size": size, "cache": cache / size_name(size)} for size in sizes]
     for run in runs:
         Sampler(**run)  # refuses bad settings before any process starts

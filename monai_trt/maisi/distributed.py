@@ -17,7 +17,9 @@ _PATIENCE = timedelta(days=30)  # for a slower process. If one dies, torchrun en
 _runs = itertools.count()
 
 
-class Team:
+class World:
+    """This process's `rank` among the `size` processes of the run. Without torchrun it is the only one."""
+
     def __init__(self) -> None:
         self.rank, self.size = _rank(), int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
         # torchrun's store outlives a restart, and a script may generate more than once.

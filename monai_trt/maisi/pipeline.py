@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_trt.maisi.diffusion.steps import LAST_SEED
-from monai_trt.maisi.distributed import Team
+from monai_trt.maisi.distributed import World
 from monai_trt.maisi.errors import MaisiError, check_range
 from monai_trt.maisi.job.settings import PathLike
 from monai_trt.maisi.job.sizes import format_size
@@ -39,20 +39,20 @@ def generate(sampler: Sampler, output: PathLike, *, seed: int = 0, samples: int 
     seed, samples = integer("--seed", seed), integer("--samples", samples)
     check_range("--samples", samples, 1, LAST_SEED)
     check_range("--seed", seed, 0, LAST_SEED - samples + 1)
-    started, team, watch = time.perf_counter(), Team(), Stopwatch(sampler.device)
-    seeds = team.share(range(seed, seed + samples))
+    started, world, watch = time.perf_counter(), World(), Stopwatch(sampler.device)
+    seeds = world.share(range(seed, seed + samples))
     with watch.timing("load"):
-        with team.all_or_none("files"):
+        with world.all_or_none("files"):
             check_replaceable(Path(output), seeds, sampler.masks.paths)
             sampler.masks.check(seeds or [seed])
-        with team.all_or_none("samples"):
+        with world.all_or_none("samples"):
             sampler.check(seeds or [seed])
             make_folder(Path(output))
             outputs = Outputs(Path(output), sampler)
             records = [record | {"skipped": True, "seconds": {}} for record in map(outputs.finished, seeds) if record]
             remaining = sorted(set(seeds) - {record["seed"] for record in records})
             outputs.check_unedited(remaining)
-    _announce(sampler, outputs, remaining, len(records), leads=team.rank == 0)
+    _announce(sampler, outputs, remaining, len(records), leads=world.rank == 0)
 
     def own_report() -> dict[str, Any]:
         return process_report(sampler, watch.seconds | {"total": time.perf_counter() - started}, records)
@@ -69,13 +69,13 @@ def generate(sampler: Sampler, output: PathLike, *, seed: int = 0, samples: int 
                 sampler.warm_up(remaining[0])
         _write_samples(sampler, outputs, remaining, records)
     except BaseException:
-        if records and team.rank == 0:
+        if records and world.rank == 0:
             with suppress(MaisiError):  # the first error is the one to show
                 write_report([own_report()])
         raise
 
-    processes = team.gather(own_report())
-    if team.rank:
+    processes = world.gather(own_report())
+    if world.rank:
         return None
     report = write_report(processes)
     _sum_up(report, outputs.folder)

@@ -18,7 +18,7 @@ from monai_trt.maisi.diffusion.mask_generation import MaskGenerator
 from monai_trt.maisi.diffusion.steps import LAST_SEED, Noise, denoise, warn_of_skipped_steps
 from monai_trt.maisi.distributed import own_device
 from monai_trt.maisi.errors import check_range
-from monai_trt.maisi.job import anatomy_sizes, plan_job
+from monai_trt.maisi.job import anatomy_sizes, make_job
 from monai_trt.maisi.job.memory import capped
 from monai_trt.maisi.job.sizes import latent_shape
 from monai_trt.maisi.job.tiling import Tiling, image_tiling, mask_tiling
@@ -61,7 +61,7 @@ class Sampler:
     """MAISI, set up with the flags of `monai-trt generate` as keywords. Its interface is `sample` and `networks`."""
 
     def __init__(self, **settings: Any) -> None:
-        self.job = plan_job(settings)
+        self.job = make_job(settings)
         self.device = own_device()
         self.masks = Masks(self.job)
         self._scheduler = instantiate(self.job.definition, "noise_scheduler")

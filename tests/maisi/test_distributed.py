@@ -3,8 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from monai_trt.maisi import MaisiError, generate, pipeline
-from monai_trt.maisi import distributed as team
+from monai_trt.maisi import MaisiError, distributed, generate, pipeline
 from tests.maisi.tiny import torso, write_mask
 
 
@@ -12,12 +11,12 @@ def test_a_bad_mask_in_one_share_stops_every_process(sampler, tmp_path, monkeypa
     (masks := tmp_path / "masks").mkdir()
     write_mask(masks / "a.nii", torso())
     (masks / "b.nii").touch()
-    store, teams = torch.distributed.HashStore(), []
+    store, worlds = torch.distributed.HashStore(), []
     for rank in range(2):
-        monkeypatch.setattr(team, "_runs", itertools.count())
-        teams.append(member := team.Team())
-        member.rank, member.size, member._store = rank, 2, store
-    monkeypatch.setattr(pipeline, "Team", teams.pop)
+        monkeypatch.setattr(distributed, "_runs", itertools.count())
+        worlds.append(world := distributed.World())
+        world.rank, world.size, world._store = rank, 2, store
+    monkeypatch.setattr(pipeline, "World", worlds.pop)
 
     with ThreadPoolExecutor(2) as processes:
         runs = [processes.submit(generate, sampler(mask=masks), tmp_path / "out", samples=2) for _ in range(2)]

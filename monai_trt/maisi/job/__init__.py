@@ -35,7 +35,7 @@ class Job:
         return self.settings.steps or 0
 
 
-def plan_job(asked: dict[str, Any]) -> Job:
+def make_job(asked: dict[str, Any]) -> Job:
     settings = read_settings(asked)
     definition = read_definition(os.fspath(settings.model))
     settings = _with_defaults(settings, definition)

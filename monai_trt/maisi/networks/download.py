@@ -25,7 +25,7 @@ _REPOSITORIES = {
 
 
 def download(names: Iterable[str], folder: Path) -> None:
-    """Fetch those of the files that `folder` lacks. Processes that ask together take turns, and fetch each once."""
+    """Fetch those of the files that `folder` lacks. Processes that ask at the same time fetch each only once."""
     from huggingface_hub import hf_hub_download  # slow to import, and seldom needed
 
     for given in names:

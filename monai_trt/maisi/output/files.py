@@ -14,7 +14,7 @@ from monai_trt import status
 from monai_trt.maisi.errors import MaisiError
 from monai_trt.maisi.job.anatomy_sizes import complete_sizes
 from monai_trt.maisi.job.tiling import image_tiling, mask_tiling
-from monai_trt.maisi.output.manifest import Receipt
+from monai_trt.maisi.output.manifest import SampleManifest
 from monai_trt.maisi.output.ownership import REPORT, STAMP, sample_files
 from monai_trt.maisi.output.preview import draw_preview
 from monai_trt.maisi.sampler import Sampler, Volume
@@ -52,16 +52,16 @@ class Outputs:
         """The sample's record, if all its files are there, whole, and made as this run would make them."""
         files, masks = self.files(seed), self._sampler.masks
         wanted, mask = self._stamp(seed, *masks.digest_and_size(seed)), masks.file(seed)
-        receipt = Receipt.read(files.pop("preview"))
-        if receipt and all(receipt.vouches_for(kind, file, wanted) for kind, file in files.items()):
-            return receipt.record | {"mask": mask and str(mask)}
+        manifest = SampleManifest.read(files.pop("preview"))
+        if manifest and all(manifest.vouches_for(kind, file, wanted) for kind, file in files.items()):
+            return manifest.record | {"mask": mask and str(mask)}
         return None
 
     def check_unedited(self, seeds: Iterable[int]) -> None:
         for files in (sample_files(self.folder, seed) for seed in seeds):
-            receipt = Receipt.read(files.pop("preview"))
+            manifest = SampleManifest.read(files.pop("preview"))
             for kind, file in files.items():
-                if receipt and receipt.is_edited(kind, file):
+                if manifest and manifest.is_edited(kind, file):
                     raise MaisiError(
                         f"{file} was changed after monai-trt wrote it, and this run would remove it. "
                         "Move it, or choose another --output"
@@ -83,20 +83,20 @@ class Outputs:
                     write_volume(stream, voxels, volume.affine, stamp)
                     written[kind] = stamp, stream.tell()
             lasting = {key: value for key, value in record.items() if key != "seconds"}
-            self._write_preview(preview, volume, Receipt(written, lasting))
+            self._write_preview(preview, volume, SampleManifest(written, lasting))
             # Another run's report, image and label must never pass for ours, even if this process is killed.
             earlier = sample_files(self.folder, seed)
             for file in (self.folder / REPORT, earlier["image"], earlier["label"]):
                 file.unlink(missing_ok=True)
         return record
 
-    def _write_preview(self, stream: BinaryIO, volume: Volume, receipt: Receipt) -> None:
+    def _write_preview(self, stream: BinaryIO, volume: Volume, manifest: SampleManifest) -> None:
         job = self._sampler.job
         caption = f"Synthetic {'CT' if job.modality.is_ct else 'MR'} from MAISI {Path(job.settings.model).stem}"
         caption += f", seed {volume.record['seed']}{_WARNINGS[self._sampler.networks.origin]}"
         info = PngInfo()
         info.add_text("Description", caption)
-        receipt.add_to(info)
+        manifest.add_to(info)
         draw_preview(volume, job.modality.window, caption).save(stream, "PNG", pnginfo=info, compress_level=1)
 
     def _stamp(self, seed: int, mask_digest: str | None, size: Sequence[int]) -> str:

@@ -4,23 +4,23 @@ import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import nibabel as nib
 from isal import igzip
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-_KEY = "Receipt"
+_KEY = "Receipt"  # stored previews have it under this name
 
 
 @dataclass(frozen=True)
-class Receipt:
+class SampleManifest:
     files: dict[str, tuple[str, int]]  # each volume's stamp and size
     record: dict[str, Any]
 
     @classmethod
-    def read(cls, preview: Path) -> "Receipt | None":
+    def read(cls, preview: Path) -> Self | None:
         try:
             with Image.open(preview) as picture:
                 picture.verify()
@@ -39,7 +39,7 @@ class Receipt:
         return size is not None and size != self.files[kind][1]
 
     def _size_if_whole(self, kind: str, file: Path) -> int | None:
-        """None unless the file has this receipt's stamp. Only one of another size is unpacked to its end."""
+        """None unless the file has this manifest's stamp. Only one of another size is unpacked to its end."""
         try:
             (stamp, written), size = self.files[kind], file.stat().st_size
             with igzip.open(file) as stream:
