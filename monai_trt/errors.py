@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from monai_trt.values import brief
+
 WHAT_FALLBACK_DOES = "to run this part in PyTorch and the rest in engines"
 
 
@@ -72,5 +74,5 @@ def unknown(what: str, name: object, valid: Iterable[str]) -> OptionError:
     """The error for a name that is not among `valid`, with the nearest one that is."""
     nearest = difflib.get_close_matches(str(name), list(valid), n=1, cutoff=0)
     return OptionError(
-        f"Unknown {what} {name!r}. " + (f"The nearest is {nearest[0]!r}." if nearest else "There are none.")
+        f"Unknown {what} {brief(name)}. " + (f"The nearest is {nearest[0]!r}." if nearest else "There are none.")
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_trt.errors import OptionError, unknown
-from monai_trt.values import choice, flag, integer, items, literal, mapping, number
+from monai_trt.values import brief, check_extent, choice, flag, integer, items, literal, mapping, number
 
 Shape = tuple[int, ...]
 Profile = dict[str, tuple[Shape, ...]]  # input name -> (min, opt, max)
@@ -67,10 +67,11 @@ def parse_options(args: Mapping[str, Any] | None) -> Options:
         if key not in _PARSERS:
             raise unknown("option", key, _PARSERS)
         try:
+            check_extent(value)
             if value is not None:
                 values[key] = _PARSERS[key](value)
         except (TypeError, ValueError) as error:
-            raise OptionError(f"Option {key!r} cannot be {value!r}: {error}.") from None
+            raise OptionError(f"Option {key!r} cannot be {brief(value)}: {error}.") from None
     options = Options(**values)
     if options.dynamic_batchsize and options.input_profiles:
         raise OptionError("dynamic_batchsize and input_profiles are both set. Keep one of them.")
@@ -152,3 +153,4 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "hoist": _names,
     "max_engines": partial(integer, least=1),
 }
+OPTION_NAMES = frozenset(_PARSERS)

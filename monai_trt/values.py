@@ -2,8 +2,10 @@
 
 import json
 import math
+import reprlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 MAX_DEPTH = 64
@@ -12,24 +14,36 @@ TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels. Flatten i
 TOO_MANY = f"written out in full, it has more than the limit of {MAX_VALUES:,} values. Shorten it"
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BRIEF = reprlib.Repr()
+vars(_BRIEF).update(maxlevel=4, maxlist=8, maxtuple=8, maxstring=100, maxother=100)
 
 
 class WrongValue(ValueError):
     def __init__(self, value: Any, expected: str) -> None:
-        super().__init__(f"{value!r} is not {expected}")
+        super().__init__(f"{brief(value)} is not {expected}")
         self.expected = expected
+
+
+def brief(value: Any) -> str:
+    """`repr`, cut to what a message can hold."""
+    return _BRIEF.repr(value)
+
+
+def escaped(text: str) -> str:
+    """With Python's escapes for the bytes of a file name that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def check_extent(value: Any) -> None:
     """Raises ValueError if `value` is too much to walk, copy or print. What occurs twice counts twice."""
     level, count = [value], 0
     for _ in range(MAX_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        containers = [item for item in level if isinstance(item, list | tuple | Mapping)]
         if not containers:
             return
         if (count := count + sum(map(len, containers))) > MAX_VALUES:
             raise ValueError(TOO_MANY)
-        level = [item for found in containers for item in (found.values() if isinstance(found, dict) else found)]
+        level = [item for found in containers for item in (found.values() if isinstance(found, Mapping) else found)]
     raise ValueError(TOO_DEEP)
 
 
@@ -73,7 +87,10 @@ def items(value: Any) -> list[Any]:
     value = _native(value)
     if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
         raise WrongValue(value, "a list")
-    return list(value)
+    listed = list(islice(value, MAX_VALUES + 1))  # a range or an iterator may have no end
+    if len(listed) > MAX_VALUES:
+        raise WrongValue(value, f"a list within the limit of {MAX_VALUES:,} values")
+    return listed
 
 
 def mapping(value: Any) -> dict[Any, Any]:

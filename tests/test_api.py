@@ -8,7 +8,17 @@ import torch
 from torch import nn
 
 import monai_trt
-from monai_trt import BuildError, CacheError, TrtCompileError, release, status, trt_compile, uncompile
+from monai_trt import (
+    BuildError,
+    CacheError,
+    ExportError,
+    OptionError,
+    TrtCompileError,
+    release,
+    status,
+    trt_compile,
+    uncompile,
+)
 from tests.helpers import BACKEND, DEVICE, Net, assert_same, check, output_of, rand, record, start_python, unhooked
 
 
@@ -96,6 +106,43 @@ def test_wrong_arguments_leave_the_model_alone(base, args, submodule, message):
     with pytest.raises(ValueError, match=message):
         trt_compile(model, base, args, submodule)
     assert status(model) == [] and model(torch.ones(4)).shape == (4,)
+
+
+def nested(value, depth, width=1):
+    for _ in range(depth):
+        value = [value] * width
+    return value
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"precision": nested(1, 100_000)}, "the limit of 64 levels"),
+        ({"build_args": {"key": nested(1, 100_000)}}, "the limit of 64 levels"),
+        ({"build_args": {"key": nested(1, 40, width=2)}}, "the limit of 1,000,000 values"),
+        ({"dynamic_batchsize": range(10**12)}, "the limit of 1,000,000 values"),
+        ({"precision": "x" * 100_000}, "one of fp32"),
+        ({"x" * 100_000: 1}, "Unknown option"),
+    ],
+)
+def test_absurd_options_get_a_short_refusal(base, args, message):
+    with pytest.raises(OptionError, match=message) as refusal:
+        trt_compile(Net(), base, args)
+    assert len(str(refusal.value)) < 400
+
+
+@torch.no_grad()
+def test_an_argument_that_is_nested_too_deeply_is_refused_with_the_limit(hook):
+    class TakesExtra(Net):
+        def forward(self, x, extra):
+            return super().forward(x)
+
+    model, circle = hook(TakesExtra()), []
+    circle += [circle, circle]
+    for extra in (nested(1, 100_000), nested(1, 65), circle):
+        with pytest.raises(ExportError, match=r"Argument 'extra' holds .* the limit of 64 levels"):
+            model(rand(), extra)
+    check(model, rand(), nested(1, 64))
 
 
 def test_an_impossible_path_leaves_the_model_alone(tmp_path):

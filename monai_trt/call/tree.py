@@ -7,13 +7,15 @@ they only reach JSON for classes that were registered first.
 import dataclasses
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
 from types import NoneType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+
+from monai_trt.values import MAX_DEPTH
 
 
 class Leaf(NamedTuple):
@@ -38,7 +40,7 @@ _CONSTANTS = (*_JSON, bytes, complex, slice, range, type(...), Enum, np.generic,
 
 
 class Unsupported(TypeError):
-    """A value that is no tensor, container or constant."""
+    """A value that is no tensor, container or constant, or that is nested too deeply."""
 
 
 class Flattener:
@@ -47,9 +49,10 @@ class Flattener:
     def __init__(self, leaf_types: tuple[type, ...] = (), lenient: bool = False) -> None:
         self.leaves: list[Any] = []
         self._leaf_types, self._lenient = leaf_types, lenient
+        self._max_depth = MAX_DEPTH + 2 if lenient else MAX_DEPTH  # room for (args, kwargs) around an argument
         self._tensors: dict[int, Leaf] = {}
 
-    def __call__(self, value: Any) -> Tree:
+    def __call__(self, value: Any, depth: int = 0) -> Tree:
         kind = type(value)
         if isinstance(value, torch.Tensor) or kind in self._leaf_types:
             leaf = Leaf(len(self.leaves))
@@ -60,12 +63,17 @@ class Flattener:
         if isinstance(value, _CONSTANTS):
             return Constant(kind, value)
         if kind in (list, tuple, torch.Size) or _is_record(kind):
-            return Branch(kind, None, tuple(map(self, value)))
+            return Branch(kind, None, self._children(value, depth))
         if (items := _items(value)) is None:
             if self._lenient:
                 return Constant(kind, value)
             raise Unsupported(f"a value of type {kind.__name__}")
-        return Branch(kind, tuple(Constant(type(key), key) for key in items), tuple(map(self, items.values())))
+        return Branch(kind, tuple(Constant(type(key), key) for key in items), self._children(items.values(), depth))
+
+    def _children(self, values: Iterable[Any], depth: int) -> tuple[Tree, ...]:
+        if depth >= self._max_depth:
+            raise Unsupported(f"a container that holds itself or is nested deeper than the limit of {MAX_DEPTH} levels")
+        return tuple([self(value, depth + 1) for value in values])
 
 
 def _is_record(kind: type) -> bool:
