@@ -10,6 +10,8 @@ from monai_trt.cache.store import Entry
 from monai_trt.diagnostics.machine import environment
 from monai_trt.errors import CacheError, TrtCompileError
 
+_OWN_SOURCES = "monai-trt sources"
+
 
 def read_manifest(path: Path) -> tuple[Path, dict[str, Any]]:
     """The plan's own file and its record, from the path of a plan, of a link to one, or of a manifest."""
@@ -34,9 +36,17 @@ def misfits_of(record: dict[str, Any]) -> list[str]:
         environments = [environment(record["backend"], device) for device in devices]
     except TrtCompileError as error:
         return [str(error)]
-    built = record["environment"]
-    differences = [
-        [f"{name} is {here.get(name, 'not in use')} here" for name in built if here.get(name) != built[name]]
-        for here in environments
-    ]
+    differences = [_differences(record["environment"], here) for here in environments]
     return min(differences, key=len, default=["it needs a GPU, and there is none"])
+
+
+def _differences(built: dict[str, str], here: dict[str, str]) -> list[str]:
+    """Over the names of both, since another version may have recorded fewer."""
+    names = [name for name in built | here if built.get(name) != here.get(name)]
+    lines = {
+        name: f"{name} is {here.get(name, 'not in use')} here, and was {built.get(name, 'not recorded')}"
+        for name in names
+    }
+    if lines.pop(_OWN_SOURCES, None) and "monai-trt" not in lines:  # which a new version implies
+        lines[_OWN_SOURCES] = "monai-trt's own code has changed since"
+    return list(lines.values())

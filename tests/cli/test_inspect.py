@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from monai_trt import trt_compile
+from monai_trt import __version__, trt_compile
 from monai_trt.cache.store import Entry, Store
-from monai_trt.plan.manifest import Plan
+from monai_trt.plan.manifest import Manifest
 
 Pair = namedtuple("Pair", "logits total")
 
@@ -34,7 +34,8 @@ def plan(built, bundle):
 
 
 def rewrite(plan, **changes):
-    Store(str(plan.with_name("model"))).update(Entry(plan), replace(Plan.from_json(Entry(plan).record()), **changes))
+    manifest = replace(Manifest.from_json(Entry(plan).record()), **changes)
+    Store(str(plan.with_name("model"))).update(Entry(plan), manifest)
 
 
 def test_it_describes_a_plan_by_any_of_its_names_without_the_models_classes(bundle, plan, monkeypatch):
@@ -51,7 +52,7 @@ def test_it_describes_a_plan_by_any_of_its_names_without_the_models_classes(bund
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"environment": {"torch": "1.0"}}, f"torch is {torch.__version__} here"),
+        ({"environment": {"torch": "1.0"}}, f"torch is {torch.__version__} here, and was 1.0"),
         ({"backend": "tensorrt"}, "needs a GPU"),
     ],
 )
@@ -76,3 +77,19 @@ def test_a_damaged_foreign_or_absent_plan_gives_one_message(bundle, plan):
     manifest = plan.with_suffix(".json")
     manifest.write_text(manifest.read_text().replace("fp32", "fp16"))
     assert "is damaged" in bundle.cli("inspect", plan).error
+
+
+@pytest.mark.parametrize("recorded", [{}, {"monai-trt sources": "0"}])
+def test_a_plan_of_other_code_does_not_fit_though_the_version_is_the_same(bundle, plan, recorded):
+    environment = Entry(plan).record()["environment"]
+    del environment["monai-trt sources"]
+    rewrite(plan, environment=environment | recorded)
+    assert bundle.cli("inspect", plan).out.endswith("built again\n            monai-trt's own code has changed since\n")
+
+
+def test_a_plan_of_the_first_release_will_be_built_again_because_of_its_version(bundle):
+    (plan,) = Path(__file__).parents[1].glob("releases/0.1.0/plans/*.plan")
+    described, _, verdict = bundle.cli("inspect", plan).out.partition("fits here   ")
+    assert "output_0: float32 [n0, 2, 8, 8]" in described
+    assert verdict.startswith("no, so it would be built again")
+    assert f"monai-trt is {__version__} here, and was 0.1.0" in verdict and "own code" not in verdict
