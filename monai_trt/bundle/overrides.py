@@ -1,8 +1,42 @@
-"""Command-line overrides, read as the kind of value that they replace."""
+"""Command-line overrides, read as MONAI reads them and then as the kind of value that they replace."""
 
+import functools
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
-from monai_trt.values import literal
+import fire
+from fire.parser import DefaultParseValue
+from monai.bundle import ReferenceResolver, run
+
+from monai_trt.bundle.errors import BundleError
+from monai_trt.values import MAX_DEPTH, TOO_DEEP, brief, escaped, literal
+
+
+def parse_flags(argv: Sequence[str]) -> dict[str, Any]:
+    """Through Fire and the signature of MONAI's `run`, so that every value is read as it is there."""
+    flags: dict[str, Any] = {}
+
+    @fire.decorators.SetParseFn(_parse_value)
+    @functools.wraps(run)
+    def capture(*positional: Any, **named: Any) -> None:
+        flags.update(zip(run.__code__.co_varnames, positional, strict=False), **named)
+
+    fire.Fire(capture, list(argv), name="monai-trt")
+    for name in flags:
+        if len(ReferenceResolver.split_id(name)) > MAX_DEPTH:
+            raise BundleError(f"cannot read the flag {brief(name)}: {TOO_DEEP}")
+    return flags
+
+
+def _parse_value(text: str) -> Any:
+    """Fire takes what Python cannot parse for text, even a list that is only too deep or has a Latin-1 file name."""
+    with suppress(RecursionError, MemoryError):  # how Python's parser gives up
+        if max(accumulate((mark in "[{(") - (mark in ")}]") for mark in text), default=0) <= MAX_DEPTH:
+            value = DefaultParseValue(source := escaped(text))
+            return text if value == source else value
+    raise BundleError(f"cannot read the value {brief(text)}: {TOO_DEEP}")
 
 
 def like(old: Any, new: Any) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from monai_trt import Status, status
+from monai_trt.bundle.ids import as_typed
 
 _HEADER = ("module", "state", "backend", "precision", "built", "loaded", "engine calls", "PyTorch calls", "error")
 
@@ -31,7 +32,7 @@ def name_hooked(networks: Mapping[str, nn.Module], others: Sequence[nn.Module]) 
     for name, network in [*named, *((type(module).__name__, module) for module in others)]:
         for record in status(network):
             module = network.get_submodule(record.name)
-            found.setdefault(id(module), Hooked(f"{name}.{record.name}".rstrip("."), module, record))
+            found.setdefault(id(module), Hooked(f"{as_typed(name)}.{record.name}".rstrip("."), module, record))
     return list(found.values())
 
 

@@ -1,7 +1,7 @@
 """MONAI's workflow, with `--trt` and with forgiving overrides."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from inspect import signature
 from typing import Any
@@ -10,9 +10,13 @@ from monai.bundle import ConfigParser, ConfigWorkflow, ReferenceResolver
 from torch import nn
 
 from monai_trt import trt_compile
+from monai_trt.bundle.cures import with_cure
 from monai_trt.bundle.errors import BundleError
+from monai_trt.bundle.failures import causes
+from monai_trt.bundle.ids import as_typed, origin, sibling
 from monai_trt.bundle.overrides import like
-from monai_trt.errors import unknown
+from monai_trt.errors import TrtCompileError, unknown
+from monai_trt.values import brief
 
 _OPTIONS = "trt_args"  # as the zoo's overlays name them
 
@@ -33,29 +37,54 @@ class TrtWorkflow(ConfigWorkflow):
         return {name: made[name] for name in names.values()}  # type: ignore[misc]
 
     def unused_targets(self) -> list[str]:
-        return [name for name, _ in self._targets if name not in self.parser.ref_resolver.resolved_content]
+        return [as_typed(name) for name, _ in self._targets if name not in self.parser.ref_resolver.resolved_content]
+
+    def _run_expr(self, id: str, **kwargs: Any) -> list[Any]:
+        try:
+            return super()._run_expr(id, **kwargs)
+        except Exception as error:
+            if ours := next((cause for cause in causes(error) if isinstance(cause, TrtCompileError)), None):
+                raise BundleError(with_cure(ours, self.parser, _OPTIONS if self._targets else None)) from error
+            raise
 
     def _split(self, target: str) -> tuple[str, str]:
         name, _, submodule = ReferenceResolver.normalize_id(target).lstrip("@").partition(".")
         if not name or name not in self.parser:
-            raise BundleError(f"--trt {target}: {unknown('config ID', name, map(str, self.parser.get()))}")
+            parent = self.parser.get(name.rpartition("::")[0])
+            siblings = [as_typed(sibling(name, str(key))) for key in parent] if isinstance(parent, dict) else []
+            valid = [*map(str, self.parser.get()), *siblings]
+            raise BundleError(f"--trt {target}: {unknown('config ID', as_typed(name), valid)}")
         return name, submodule
 
     def _made(self, name: str, value: Any) -> None:
-        for submodule in (submodule for target, submodule in self._targets if target == name):
-            if not isinstance(value, nn.Module):
-                raise BundleError(f"--trt {name}: that is a {type(value).__name__}, not a torch.nn.Module")
-            base_path = os.path.join(self._value("bundle_root") or self._root(), "models", name.replace("::", "."))
-            trt_compile(value, base_path, self._options(name, submodule), submodule or None)
+        for target, submodule in self._targets:
+            if target == name:
+                self._hook(name, value, submodule)
+            elif target.startswith(f"{name}::") and value is not None:
+                self._value(target)  # MONAI makes no item of an argument that is a bare reference
 
-    def _options(self, name: str, submodule: str) -> Any:
+    def _hook(self, name: str, network: Any, submodule: str) -> None:
+        if not isinstance(network, nn.Module):
+            flags = " or ".join(f"--trt {as_typed(other)}" for other in self.networks())
+            raise BundleError(
+                f"--trt {as_typed(name)}: that is a {type(network).__name__}, not a torch.nn.Module. "
+                + (f"Write {flags}" if flags else "Name the network's item, as in --trt network")
+            )
+        base_path = os.path.join(self._value("bundle_root") or self._root(), "models", name.replace("::", "."))
+        trt_compile(network, base_path, self._options(name, submodule), submodule or None)
+
+    def _options(self, name: str, submodule: str) -> dict[str, Any]:
         options = self._value(_OPTIONS) or {}
-        slides = name == "network" and not submodule and "SlidingWindow" in str(self.parser.get("inferer::_target_"))
-        if slides and isinstance(options, dict) and "input_profiles" not in options:
+        if not isinstance(options, Mapping):
+            raise BundleError(f"{_OPTIONS} cannot be {brief(options)}. Write it as in \"{{'precision': 'tf32'}}\"")
+        inferer = origin(self.parser, sibling(name, "inferer"))
+        is_main = name == sibling(name, "network") and not submodule
+        slides = is_main and "SlidingWindow" in str(self.parser.get(f"{inferer}::_target_"))
+        if slides and "input_profiles" not in options:
             # An image's last windows make a smaller batch, and each size would otherwise get its own engine.
-            windows = self._value("inferer::sw_batch_size") or 1
-            return {"dynamic_batchsize": [1, windows, windows]} | options
-        return options
+            windows = self._value(f"{inferer}::sw_batch_size") or 1
+            return {"dynamic_batchsize": [1, windows, windows], **options}
+        return dict(options)
 
     def _value(self, name: str) -> Any:
         return self.parser.ref_resolver.get_resolved_content(name) if name in self.parser else None

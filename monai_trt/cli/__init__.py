@@ -5,15 +5,14 @@ A command is a module named after it and listed in `_COMMANDS`. Its docstring is
 """
 
 import argparse
-import logging
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NoReturn
 
 from monai_trt import TrtCompileError
 from monai_trt.cli import bench, build, doctor, generate, inspect, run
 from monai_trt.cli.errors import CommandError
+from monai_trt.cli.output import any_file_name_printable, log_to_stderr
 
 __all__ = ["main"]
 
@@ -22,9 +21,9 @@ _COMMANDS = (generate, run, build, inspect, doctor, bench)
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return the exit status."""
-    args = _parse(argv)
     try:
-        with _log_to_stderr():
+        with any_file_name_printable(), log_to_stderr():
+            args = _parse(argv)
             args.run(args)
     except (CommandError, TrtCompileError, OSError) as error:
         print(f"monai-trt: error: {error}", file=sys.stderr)
@@ -60,18 +59,3 @@ def _parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
-
-
-@contextmanager
-def _log_to_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("monai_trt"), logging.StreamHandler()
-    level, propagate = logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False  # a library that gives the root logger a handler would double every line
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagate

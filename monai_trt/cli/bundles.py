@@ -1,14 +1,12 @@
 """What `run` and `build` share: the flags of `python -m monai.bundle run`, and how a bundle's failure is told."""
 
 import argparse
-import functools
 import os
 import sys
 import traceback
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
-from monai_trt import TrtCompileError
 from monai_trt.bundle.errors import BundleError
 from monai_trt.cli.errors import CommandError
 
@@ -41,21 +39,24 @@ def execute(workflow_class: "type[TrtWorkflow]", args: argparse.Namespace) -> "l
 
     from monai_trt import install
     from monai_trt.bundle.config_files import tolerant_reading
+    from monai_trt.bundle.failures import told_once
+    from monai_trt.bundle.overrides import parse_flags
     from monai_trt.bundle.summary import all_hooked, name_hooked, summarise
 
-    flags = _parse(args.rest)
-    if flags.get("config_file") is None and flags.get("args_file") is None:
-        raise CommandError("--config_file is required")
     install()
     earlier = all_hooked()
     sys.path.insert(0, os.getcwd())  # as `python -m` does: bundles import their `scripts` from there
+    in_full = os.environ.get("MONAI_TRT_TRACEBACK")
     try:
-        with tolerant_reading():
+        flags = parse_flags(args.rest)
+        if flags.get("config_file") is None and flags.get("args_file") is None:
+            raise BundleError("--config_file is required")
+        with tolerant_reading(), nullcontext() if in_full else told_once():
             workflow = create_workflow(workflow_class, trt=args.trt or None, **flags)  # type: ignore[arg-type]
             workflow.run()
             workflow.finalize()
     except Exception as error:
-        if os.environ.get("MONAI_TRT_TRACEBACK"):
+        if in_full:
             traceback.print_exc()
         raise CommandError(_explain(error)) from error
 
@@ -66,29 +67,13 @@ def execute(workflow_class: "type[TrtWorkflow]", args: argparse.Namespace) -> "l
     return hooked
 
 
-def _parse(argv: Sequence[str]) -> dict[str, Any]:
-    """Through Fire and the signature of MONAI's `run`, so that every value is read as it is there."""
-    import fire
-    from monai.bundle import run
-
-    flags: dict[str, Any] = {}
-
-    @functools.wraps(run)
-    def capture(*positional: Any, **named: Any) -> None:
-        flags.update(zip(run.__code__.co_varnames, positional, strict=False), **named)
-
-    fire.Fire(capture, list(argv), name="monai-trt")
-    return flags
-
-
 def _explain(error: BaseException) -> str:
     """MONAI wraps a failure once for each item that was being made. The last of those and the cause say most."""
-    chain = [error]
-    while (cause := chain[-1].__cause__) is not None:
-        chain.append(cause)
-    if ours := next((link for link in chain if isinstance(link, BundleError | TrtCompileError)), None):
-        return str(ours)
-    *wrappers, cause = chain
+    from monai_trt.bundle.failures import causes, known_cause
+
+    if message := known_cause(error):
+        return message
+    *wrappers, cause = causes(error)
     lines = [f"{type(cause).__name__}: {cause}"]
     if wrappers:
         lines.append("  " + " ".join(str(wrappers[-1]).partition("\n set '_mode_")[0].split()))

@@ -1,5 +1,6 @@
 """Small networks and steps that the tests' configs name. Each has the habits of one of the zoo's."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -78,3 +79,15 @@ def sample(latent, denoiser, autoencoder, output_dir):
     for step in (2, 1, 0):
         latent = latent - denoiser(latent, timesteps=torch.tensor([step]), context=None)
     Save(output_dir)({"pred": autoencoder.decode_stage_2_outputs(latent)})
+
+
+class Branching(nn.Conv2d):
+    """Cannot be exported."""
+
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+def survive(evaluator):
+    with suppress(RuntimeError):
+        evaluator.run()

@@ -18,6 +18,11 @@ def test_trt_gives_a_bundle_with_no_overlay_one_engine_for_all_its_windows(bundl
     assert Path("models/network.plan").exists()
 
 
+def test_trt_reaches_a_network_through_the_item_that_takes_it(bundle):
+    bundle.write(SEGMENTATION)
+    assert bundle.run_and_compare("--trt", "evaluator#network").table == {"evaluator#network": ("engine", 1, 0, 4, 0)}
+
+
 def test_trt_may_be_repeated_and_leaves_a_seeded_bundles_random_numbers_alone(bundle):
     bundle.write(DIFFUSION)
     result = bundle.run_and_compare("--trt", "diffusion.layers", "--trt=diffusion.out")
@@ -91,7 +96,10 @@ def test_configs_metadata_and_macros_may_have_a_byte_order_mark(bundle):
         (["--trt", "network.cnov"], "Unknown submodule 'cnov'. The nearest is 'conv'"),
         (["--trt", "inferer"], "that is a SlidingWindowInferer, not a torch.nn.Module"),
         (["--trt", "network", "--trt_args#precision", "fp12"], "Option 'precision' cannot be 'fp12'"),
-        (["--checkpoint", "absent.pt"], "No such file or directory: 'absent.pt'"),
+        (["--trt", "evaluator.network"], "not a torch.nn.Module. Write --trt network\n"),
+        (["--trt", "evaluator#netwrok"], "The nearest is 'evaluator#network'"),
+        (["--trt", "network", "--trt_args", "{'fallback': 1"], "trt_args cannot be \"{'fallback': 1\". Write it as in"),
+        (["--checkpoint", "absent.pt"], "cannot read the checkpoint absent.pt: No such file or directory"),
         (["--network_def#colour", "1"], "unexpected keyword argument 'colour'\n  Failed to instantiate"),
         (["--run_id", "absent"], "run ID 'absent' doesn't exist"),
         (["--run", "@absent"], "`@absent` is not defined"),
@@ -108,6 +116,28 @@ def test_a_config_that_is_missing_or_is_a_list_gives_one_message(bundle):
     assert bundle.cli("run", "--config_file", "a.json").error == "cannot read a.json: No such file or directory\n"
     Path("a.json").write_text("[]")
     assert "cannot read a.json" in bundle.cli("run", "--config_file", "a.json").error
+    assert "must end in .json, .yaml or .yml" in bundle.cli("run", "--config_file", "a.txt").error
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--config_file", "deep.json"],
+        ["--args_file", "deep.json"],
+        ["--meta_file", "deep.json"],
+        ["--value", "%deep.json"],
+        ["--value", "[" * 100_000 + "]" * 100_000],
+        ["--value", "[" * 65 + "]" * 65],
+        ["--value", "not " * 100_000 + "1"],
+        ["--value" + "#0" * 100_000, "1"],
+    ],
+    ids=lambda flags: " ".join(flags)[:30],
+)
+def test_whatever_is_nested_too_deeply_gets_one_short_line_with_the_limit(bundle, flags):
+    bundle.write(ECHO)
+    Path("deep.json").write_text('{"a": ' * 100_000 + "1" + "}" * 100_000)
+    error = bundle.run(*flags).error
+    assert "the limit of 64 levels" in error and len(error) < 250
 
 
 def test_the_traceback_is_there_on_request(bundle, monkeypatch):

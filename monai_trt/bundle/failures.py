@@ -1,0 +1,73 @@
+"""The cause of a bundle's failure, from under the layers that MONAI and Ignite wrap it in."""
+
+import inspect
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from ignite.engine import Engine
+from monai.handlers import StatsHandler
+
+from monai_trt.bundle.errors import BundleError
+from monai_trt.errors import TrtCompileError
+from monai_trt.inputs.checkpoints import checkpoint_fault
+
+_LOADERS = {inspect.unwrap(load).__code__ for load in (torch.load, torch.jit.load)}
+_CRASH_REPORTERS = {inspect.getfile(Engine), inspect.getfile(StatsHandler)}
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """From `error` itself down to the first that was raised."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def known_cause(error: BaseException) -> str | None:
+    """A message that says all that the user needs, if we have one."""
+    for cause in causes(error):
+        if isinstance(cause, BundleError | TrtCompileError):
+            return str(cause)
+        if (file := _checkpoint_being_read(cause)) and (fault := checkpoint_fault(file)):
+            return fault
+    return None
+
+
+def _checkpoint_being_read(error: BaseException) -> Path | None:
+    """A bundle may call torch from a handler, an expression or a script, and torch's errors do not name the file."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code in _LOADERS:
+            source = frame.f_locals["f"]
+            path = source if isinstance(source, os.PathLike) else getattr(source, "name", source)
+            return Path(path) if isinstance(path, str | os.PathLike) else None
+    return None
+
+
+@contextmanager
+def told_once() -> Iterator[None]:
+    """Holds back the four reports that Ignite and StatsHandler log of a failure, if its cause is known.
+
+    If the bundle catches that failure and carries on, they are logged at the end.
+    """
+    held: list[tuple[logging.Logger, logging.LogRecord]] = []
+    handle = logging.Logger.handle
+
+    def hold(logger: logging.Logger, record: logging.LogRecord) -> None:
+        is_report = record.levelno >= logging.ERROR and record.pathname in _CRASH_REPORTERS
+        if is_report and (error := sys.exception()) and known_cause(error):
+            record.exc_info = None  # whose frames hold tensors
+            held.append((logger, record))
+        else:
+            handle(logger, record)
+
+    with patch.object(logging.Logger, "handle", hold):  # a filter would need the loggers, which bundles name
+        yield
+    for logger, record in held:
+        logger.handle(record)

@@ -1,0 +1,22 @@
+"""The IDs of a config's items."""
+
+from monai.bundle import ConfigParser, ReferenceResolver
+
+
+def origin(parser: ConfigParser, name: str) -> str:
+    """The ID at the end of a chain of items that are each a bare `@reference`."""
+    seen = set()
+    while name not in seen and isinstance(item := parser.get(name), str) and item.startswith("@"):
+        seen.add(name)
+        name = ReferenceResolver.normalize_id(item[1:])
+    return name
+
+
+def sibling(name: str, key: str) -> str:
+    parent, separator, _ = name.rpartition("::")
+    return parent + separator + key
+
+
+def as_typed(name: str) -> str:
+    """MONAI reads `a#b` as `a::b`, and its users write the former."""
+    return name.replace("::", "#")
