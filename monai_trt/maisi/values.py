@@ -1,36 +1,36 @@
-"""A caller's values as plain Python ones, whether they came as those, from NumPy or from torch."""
+"""The value of a flag, read by the common parser. A wrong one gives an error that names the flag."""
 
 import os
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from monai_trt import values
 from monai_trt.maisi.errors import MaisiError
+
+_LONGEST_LIST = 256  # there are no more labels
 
 
 def plain(value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
+    """As Python's own type, which a stamp and a report can hold, if it came from NumPy or torch."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def integer(flag: str, value: Any) -> int:
-    if not isinstance(value := plain(value), int):
-        raise MaisiError(f"{flag} takes an integer, not {value!r}")
-    return value
+    with _taking(flag, "an integer", value):
+        return int(value) if isinstance(plain(value), bool) else values.integer(value)
 
 
 def number(flag: str, value: Any) -> float:
-    if not isinstance(value := plain(value), int | float):
-        raise MaisiError(f"{flag} takes a number, not {value!r}")
-    return float(value)
+    """Each flag checks its own range, and `--max-memory` may be infinite."""
+    with _taking(flag, "a number", value := plain(value)):
+        return float(value) if isinstance(value, bool | float) else values.number(value)
 
 
 def switch(flag: str, value: Any) -> bool:
-    """A bundle's override gives one as text."""
-    if (text := str(plain(value)).lower()) not in ("true", "1", "yes", "false", "0", "no"):
-        raise MaisiError(f"{flag} takes true or false, not {value!r}")
-    return text in ("true", "1", "yes")
+    with _taking(flag, "true or false", value):
+        return values.flag(value)
 
 
 def path(flag: str, value: Any) -> Any:
@@ -40,21 +40,34 @@ def path(flag: str, value: Any) -> Any:
 
 
 def three(flag: str, value: Any, kind: type[int] | type[float]) -> tuple[Any, ...]:
-    value = plain(value)
-    if not isinstance(value, tuple) or len(value) != 3 or not all(isinstance(item, int | kind) for item in value):
-        raise MaisiError(f"{flag} takes three {'integers' if kind is int else 'numbers'}, not {value!r}")
-    return tuple(map(kind, value))
+    read, expected = (integer, "three integers") if kind is int else (number, "three numbers")
+    with _taking(flag, expected, value):
+        x, y, z = (read(flag, item) for item in _ordered(value))
+    return x, y, z
 
 
 def several(flag: str, value: Any) -> tuple[Any, ...]:
     """One alone counts as a list of one."""
-    value = plain(value)
-    if not isinstance(value, tuple | str | int):
-        raise MaisiError(f"{flag} takes a list of names, not {value!r}")
-    return value if isinstance(value, tuple) else (value,)
+    with _taking(flag, f"a list of at most {_LONGEST_LIST} names", value := plain(value)):
+        return (value,) if isinstance(value, str | int) else tuple(map(plain, _ordered(value)))
 
 
 def named_numbers(flag: str, value: Any) -> dict[str, float]:
-    if not isinstance(value, Mapping):
-        raise MaisiError(f"{flag} takes a dict of names and numbers, not {value!r}")
-    return {name: number(flag, item) for name, item in value.items()}
+    with _taking(flag, "a dict of names and numbers", value):
+        return {name: number(flag, item) for name, item in values.mapping(value).items()}
+
+
+def _ordered(value: Any) -> list[Any]:
+    """A set would put axes or labels in any order, and an iterator may never end."""
+    if not isinstance(value := plain(value), Sequence) or value[_LONGEST_LIST:]:
+        raise ValueError
+    values.check_extent(value)
+    return values.items(value)
+
+
+@contextmanager
+def _taking(flag: str, expected: str, value: Any) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, RecursionError):
+        raise MaisiError(f"{flag} takes {expected}, not {reprlib.repr(value)}") from None

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -201,11 +202,43 @@ def test_numpy_values_do_what_pythons_do(sampler, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"size": 16}, {"tile": np.ones(3)}, {"steps": 2.5}, {"guidance": "2"}, {"anatomy_size": "liver"}]
+    "setting",
+    [
+        {"size": 16},
+        {"size": {8, 16, 32}},
+        {"size": (16, 16)},
+        {"tile": np.full(3, 1.5)},
+        {"steps": 2.5},
+        {"guidance": "high"},
+        {"guidance": 10**400},
+        {"anatomy": range(10**30)},
+        {"anatomy": itertools.count()},
+        {"anatomy_size": "liver"},
+    ],
 )
 def test_a_value_of_the_wrong_type_names_its_flag(sampler, setting):
     with pytest.raises(MaisiError, match=f"--{next(iter(setting)).replace('_', '-')} takes"):
         sampler(**setting)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "meant"),
+    [
+        ("steps", "3", 3),
+        ("steps", torch.tensor(3), 3),
+        ("retries", False, 0),
+        ("guidance", "2", 2.0),
+        ("guidance", False, 0.0),
+        ("max_memory", np.inf, np.inf),
+        ("size", range(16, 40, 8), (16, 24, 32)),
+        ("spacing", [torch.tensor(1), np.float16(2), 3], (1.0, 2.0, 3.0)),
+        ("anatomy", "liver", ("liver",)),
+        ("anatomy", [np.uint8(1), "3"], (1, "3")),
+        ("modality", np.int64(3), 3),
+    ],
+)
+def test_a_value_is_kept_in_pythons_own_type(sampler, name, given, meant):
+    assert repr(getattr(sampler(**{name: given}).job.settings, name)) == repr(meant)
 
 
 @pytest.mark.parametrize(("given", "meant"), [("false", False), ("True", True), (0, False), (np.True_, True)])
