@@ -184,5 +184,5 @@ def _noting_failure(result: VolumeResult) -> Iterator[None]:
         result.reason = f"{type(error).__name__}: {str(error)[:1000]}"
 
 
-def size_name(size: Size) -> str:
+def size_name(size: Sequence[int]) -> str:
     return "x".join(map(str, size))

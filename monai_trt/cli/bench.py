@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import re
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
@@ -80,8 +79,8 @@ def _check(args: argparse.Namespace, runners: list[str]) -> None:
 
 def _measure_volumes(sizes: list[str], setting: Any) -> list[Any]:
     from monai_trt.bench.report import volume_table
-    from monai_trt.bench.volumes import measure_volumes, parse_size
-    from monai_trt.maisi import MaisiError
+    from monai_trt.bench.volumes import measure_volumes, parse_size, size_name
+    from monai_trt.maisi.errors import MaisiError, SizeError
 
     if setting.small and not setting.quick:
         raise CommandError("--volumes needs a GPU. Add --quick to measure the demo model on the CPU")
@@ -94,7 +93,9 @@ def _measure_volumes(sizes: list[str], setting: Any) -> list[Any]:
             ):
                 print(volume_table(result), end="\n\n", flush=True)
                 results.append(result)
+    except SizeError as error:
+        cure = f"Try {size_name(error.nearest)}" if error.nearest else "Choose a smaller size"
+        raise CommandError(f"--volumes: {error.cause}. {cure}") from error
     except MaisiError as error:
-        message = re.sub(r"--size (\d+) (\d+) (\d+)", r"\1x\2x\3", str(error))
-        raise CommandError(f"--volumes: {message}") from error
+        raise CommandError(f"--volumes: {error}") from error
     return results

@@ -1,7 +1,7 @@
-"""The one error that generating raises by itself."""
+"""The errors that generating raises by itself, and the pieces of their messages."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 Value = TypeVar("Value")
@@ -9,6 +9,19 @@ Value = TypeVar("Value")
 
 class MaisiError(ValueError):
     """A setting, file or result that cannot be used. The message is complete enough to show alone."""
+
+
+class SizeError(MaisiError):
+    """A size that a network cannot take. `nearest` is one that it can, or `None` if the size is too large."""
+
+    def __init__(self, cause: str, flag: str, nearest: Sequence[int] | None = None) -> None:
+        super().__init__(cause, flag, nearest)
+        self.cause, self.flag, self.nearest = cause, flag, nearest
+
+    def __str__(self) -> str:
+        if self.nearest is None:
+            return f"{self.cause}. Choose a smaller {self.flag}"
+        return f"{self.cause}. Try {self.flag} {' '.join(map(str, self.nearest))}"
 
 
 def first_line(error: BaseException) -> str:

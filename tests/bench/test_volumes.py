@@ -6,6 +6,7 @@ import torch
 from monai_trt.bench import volumes
 from monai_trt.bench.report import volume_table
 from monai_trt.bench.volumes import measure_volumes, parse_size
+from monai_trt.cli import main
 from monai_trt.maisi import MaisiError
 from tests.maisi.tiny import write_config
 
@@ -30,3 +31,9 @@ def test_a_bad_size_is_refused_before_any_process_starts(tmp_path):
         parse_size("512x512")
     with pytest.raises(MaisiError, match="Try --size 256 256 96"):
         next(measure_volumes([parse_size("256x256x100")], 1, tmp_path))
+
+
+@pytest.mark.parametrize(("size", "cure"), [("63", "Try 64x64x64"), ("30000", "Choose a smaller size")])
+def test_the_command_spells_the_cure_as_its_own_flag_takes_it(capsys, size, cure):
+    assert main(["bench", "--quick", "--volumes", size]) == 1
+    assert capsys.readouterr().err.endswith(f". {cure}\n")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from monai_trt.maisi.definitions import Definition, argument
-from monai_trt.maisi.errors import MaisiError
+from monai_trt.maisi.errors import MaisiError, SizeError
 
 _SPACING_RANGE = (0.01, 100.0)  # mm. The UNet takes it times 100, in fp16
 
@@ -22,17 +22,12 @@ def latent_shape(definition: Definition, size: Sequence[int]) -> tuple[int, ...]
 
 def check_size(definition: Definition, size: Sequence[int], what: str = "size") -> None:
     """Refuse a size at which the networks would fail, or would quietly return another size."""
-    limit = definition["max_output_size"]
+    failure, limit = f"cannot generate at {what} {format_size(size)}", definition["max_output_size"]
     if math.prod(size) > math.prod(limit):
-        problem: str | None = (
-            f"this model takes as many voxels as {format_size(limit)} at most. Choose a smaller --size"
-        )
-    else:
-        # Each level of the UNet halves the latent, and its skip connections need the halves to be whole.
-        halvings = reduction(definition, "diffusion_unet_def")
-        problem = misfit(definition, "autoencoder_def", size, "--size", reduction(definition), halvings)
-    if problem:
-        raise MaisiError(f"cannot generate at {what} {format_size(size)}: {problem}")
+        raise SizeError(f"{failure}: this model takes as many voxels as {format_size(limit)} at most", "--size")
+    # Each level of the UNet halves the latent, and its skip connections need the halves to be whole.
+    halvings = reduction(definition, "diffusion_unet_def")
+    check_sides(definition, "autoencoder_def", size, failure, "--size", reduction(definition), halvings)
 
 
 def covering_size(definition: Definition, size: Sequence[float]) -> list[int] | None:
@@ -49,18 +44,15 @@ def check_spacing(spacing: Sequence[float], what: str = "--spacing") -> None:
         raise MaisiError(f"{what} must be from {low:g} to {high:g} mm, not {format_size(spacing)}")
 
 
-def misfit(
-    definition: Definition, key: str, size: Sequence[int], flag: str, unit: int = 1, multiple: int = 1
-) -> str | None:
-    """Why the decoder under `key` cannot take `size`, of which `unit` voxels make one of the latent."""
+def check_sides(
+    definition: Definition, key: str, size: Sequence[int], failure: str, flag: str, unit: int = 1, multiple: int = 1
+) -> None:
+    """Refuse a `size` that the decoder under `key` cannot take. `unit` of its voxels make one of the latent."""
     multiples, smallest = _sides(definition, key, unit, multiple)
     nearest = [max(low, round(n / step) * step) for n, step, low in zip(size, multiples, smallest, strict=True)]
-    if nearest == list(size):
-        return None
-    return (
-        f"this model needs multiples of {format_size(multiples)}, from {format_size(smallest)} up. "
-        f"Try {flag} {' '.join(map(str, nearest))}"
-    )
+    if nearest != list(size):
+        rule = f"this model needs multiples of {format_size(multiples)}, from {format_size(smallest)} up"
+        raise SizeError(f"{failure}: {rule}", flag, nearest)
 
 
 def format_size(size: Sequence[float]) -> str:

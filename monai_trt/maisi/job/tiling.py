@@ -8,7 +8,7 @@ from monai_trt.maisi.definitions import Definition
 from monai_trt.maisi.errors import MaisiError
 from monai_trt.maisi.job.memory import needed_gb
 from monai_trt.maisi.job.settings import Settings
-from monai_trt.maisi.job.sizes import format_size, latent_shape, misfit
+from monai_trt.maisi.job.sizes import check_sides, format_size, latent_shape
 
 # The first of each is NVIDIA's: its default, and its setting for 512³ in 24 GB. All stay under classic TensorRT's
 # 2³¹ elements a tensor.
@@ -27,8 +27,7 @@ class Tiling:
         """Cut down to this latent, for the decoder under `key`. One with no more voxels than a tile is taken whole."""
         whole = math.prod(latent) <= math.prod(self.tile)
         tile = tuple(latent if whole else map(min, self.tile, latent))
-        if problem := misfit(definition, key, tile, "--tile"):
-            raise MaisiError(f"cannot decode in tiles of {format_size(tile)}: {problem}")
+        check_sides(definition, key, tile, f"cannot decode in tiles of {format_size(tile)}", "--tile")
         return Tiling(tile, 0.0 if whole else self.overlap)
 
 

@@ -1,9 +1,11 @@
+import pickle
+
 import pytest
 import torch
 
 from monai_trt.maisi import build_network
 from monai_trt.maisi.definitions import read_definition
-from monai_trt.maisi.errors import MaisiError
+from monai_trt.maisi.errors import MaisiError, SizeError
 from monai_trt.maisi.job.sizes import check_size
 
 
@@ -37,3 +39,10 @@ def test_a_size_is_accepted_where_split_convolutions_equal_whole_ones(length):
         assert not exact
     else:
         assert exact
+
+
+def test_a_refusal_carries_the_nearest_size_even_to_another_process():
+    with pytest.raises(SizeError) as refusal:
+        check_size(read_definition("rflow"), (250, 256, 100))
+    error = pickle.loads(pickle.dumps(refusal.value))
+    assert (error.nearest, str(error)) == ([256, 256, 96], str(refusal.value))
