@@ -10,6 +10,9 @@ Value = TypeVar("Value")
 class MaisiError(ValueError):
     """A setting, file or result that cannot be used. The message is complete enough to show alone."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class SizeError(MaisiError):
     """A size that a network cannot take. `nearest` is one that it can, or `None` if the size is too large."""
@@ -22,6 +25,11 @@ class SizeError(MaisiError):
         if self.nearest is None:
             return f"{self.cause}. Choose a smaller {self.flag}"
         return f"{self.cause}. Try {self.flag} {' '.join(map(str, self.nearest))}"
+
+
+def printable(text: object) -> str:
+    """With escapes for the bytes of a file's name that are not UTF-8, which a log or a picture could not encode."""
+    return str(text).encode(errors="backslashreplace").decode()
 
 
 def first_line(error: BaseException) -> str:

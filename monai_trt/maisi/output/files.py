@@ -11,7 +11,7 @@ import xxhash
 from PIL.PngImagePlugin import PngInfo
 
 from monai_trt import status
-from monai_trt.maisi.errors import MaisiError
+from monai_trt.maisi.errors import MaisiError, printable
 from monai_trt.maisi.job.anatomy_sizes import complete_sizes
 from monai_trt.maisi.job.tiling import image_tiling, mask_tiling
 from monai_trt.maisi.output.manifest import SampleManifest
@@ -92,7 +92,8 @@ class Outputs:
 
     def _write_preview(self, stream: BinaryIO, volume: Volume, manifest: SampleManifest) -> None:
         job = self._sampler.job
-        caption = f"Synthetic {'CT' if job.modality.is_ct else 'MR'} from MAISI {Path(job.settings.model).stem}"
+        model = printable(Path(job.settings.model).stem)
+        caption = f"Synthetic {'CT' if job.modality.is_ct else 'MR'} from MAISI {model}"
         caption += f", seed {volume.record['seed']}{_WARNINGS[self._sampler.networks.origin]}"
         info = PngInfo()
         info.add_text("Description", caption)
