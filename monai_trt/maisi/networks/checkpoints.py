@@ -2,7 +2,6 @@
 
 import logging
 import math
-import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,11 +13,11 @@ from monai.data import MetaTensor
 from monai.utils import MetaKeys, SpaceKeys, TraceKeys
 from torch import nn
 
-from monai_trt.maisi.errors import MaisiError, first_line
+from monai_trt.maisi.errors import MaisiError, printable
+from monai_trt.maisi.networks.diagnosis import SAFETENSORS, diagnose
 
 logger = logging.getLogger(__name__)
 
-_LFS_POINTER = b"version https://git-lfs"
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # DistributedDataParallel and torch.compile save under these
 
 
@@ -41,36 +40,23 @@ def load_autoencoder(autoencoder: nn.Module, file: Path) -> None:
 
 def find_checkpoint(folder: Path, name: str, advice: str) -> Path:
     # The published repositories keep their checkpoints under models/.
-    for file in (folder / name, folder / "models" / Path(name).name, folder / Path(name).name):
-        if file.is_file():
-            return file
+    places = (folder / name, folder / "models" / Path(name).name, folder / Path(name).name)
+    if file := next(filter(Path.is_file, places), None):
+        return file
+    if file := next(filter(Path.is_file, (place.parent / f"{place.stem}.safetensors" for place in places)), None):
+        raise MaisiError(f"no checkpoint {name} in {folder}, and {file.name} {SAFETENSORS}")
     raise MaisiError(f"no checkpoint {name} in {folder}. {advice}")
 
 
 def _read(file: Path) -> Mapping[str, Any]:
-    _check_fetched(file)
     try:
         with torch.serialization.safe_globals(_plain_data_types()):
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise MaisiError(f"{file} is not a checkpoint, or holds objects that are not safe to load") from error
     except Exception as error:  # a damaged file can fail in any layer of the reader
-        raise MaisiError(f"cannot read the checkpoint {file}: {first_line(error)}") from error
+        raise MaisiError(f"the checkpoint {file} {diagnose(file, error)}") from error
     if not isinstance(checkpoint, Mapping):
         raise MaisiError(f"{file} holds a {type(checkpoint).__name__}, not a dict of weights")
     return checkpoint
-
-
-def _check_fetched(file: Path) -> None:
-    try:
-        with file.open("rb") as stream:
-            start = stream.read(len(_LFS_POINTER))
-    except OSError as error:
-        raise MaisiError(f"cannot read the checkpoint {file}: {error.strerror}") from error
-    if not start:
-        raise MaisiError(f"the checkpoint {file} is empty. Delete it, and copy or download it again")
-    if start == _LFS_POINTER:
-        raise MaisiError(f"{file} is a Git LFS pointer, not the checkpoint. Run `git lfs pull` in its repository")
 
 
 def _plain_data_types() -> list[Any]:
@@ -116,7 +102,8 @@ def _load(network: nn.Module, state: Any, file: Path, inherited: Mapping[str, to
     network.load_state_dict({key: given[key] for key in wanted})
 
     # NVIDIA's scripts pass over both of these in silence, so the published files may rely on that.
+    name = printable(file)
     if unused := [key for key in state if key not in wanted]:
-        logger.warning("%s has entries that the network does not use: %d, such as %s", file, len(unused), unused[0])
+        logger.warning("%s has entries that the network does not use: %d, such as %s", name, len(unused), unused[0])
     if borrowed := [key for key in wanted if key not in state]:
-        logger.warning("%s lacks entries, which come from the UNet: %d, such as %s", file, len(borrowed), borrowed[0])
+        logger.warning("%s lacks entries, which come from the UNet: %d, such as %s", name, len(borrowed), borrowed[0])

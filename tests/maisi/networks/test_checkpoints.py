@@ -1,3 +1,5 @@
+import gzip
+import io
 from fractions import Fraction
 
 import nibabel as nib
@@ -12,6 +14,16 @@ from tests.maisi.tiny import checkpoints, save_checkpoints
 
 UNET, CONTROLNET, AUTOENCODER = "diff_unet_3d_rflow-ct.pt", "controlnet_3d_rflow-ct.pt", "autoencoder_v1.pt"
 MASK_UNET, MASK_AUTOENCODER = "mask_generation_diffusion_unet.pt", "mask_generation_autoencoder.pt"
+
+
+def saved(content, **options):
+    torch.save(content, stream := io.BytesIO(), **options)
+    return stream.getvalue()
+
+
+def safetensors():
+    header = b'{"weight":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}}'
+    return len(header).to_bytes(8, "little") + header + bytes(4)
 
 
 @pytest.fixture
@@ -67,7 +79,14 @@ def test_the_controlnet_inherits_from_the_unet_and_says_so(files, load, caplog):
     [
         (lambda f: f.pop(CONTROLNET), f"no checkpoint {CONTROLNET}"),
         (lambda f: f.update({UNET: b""}), "is empty. Delete it"),
-        (lambda f: f.update({UNET: b"PK\3\4"}), "cannot read the checkpoint"),
+        (lambda f: f.update({UNET: b"PK\3\4"}), "is truncated"),
+        (lambda f: f.update({UNET: saved(f[UNET])[:-100]}), "is truncated: .*Delete it"),
+        (lambda f: f.update({UNET: saved(f[UNET], _use_new_zipfile_serialization=False)[:-100]}), "is truncated"),
+        (lambda f: f.update({UNET: saved(f[UNET], _use_new_zipfile_serialization=False)[:300]}), "is truncated"),
+        (lambda f: f.update({UNET: gzip.compress(saved(f[UNET]))}), "not a file that torch.save wrote.*unpack"),
+        (lambda f: f.update({UNET: b"\n<!DOCTYPE html><title>Sign in</title>"}), "is a web page.*raw link"),
+        (lambda f: f.update({UNET: safetensors()}), "safetensors format.*convert it"),
+        (lambda f: f.update({UNET[:-2] + "safetensors": f.pop(UNET) and safetensors()}), "safetensors format"),
         (lambda f: f.update({UNET: b"version https://git-lfs"}), "Git LFS pointer"),
         (lambda f: f.update({UNET: [1]}), "not a dict"),
         (lambda f: f[UNET].update(loss=Fraction(1, 2)), "not safe to load"),
