@@ -1,7 +1,10 @@
 """Reading a label map from a NIfTI file."""
 
+import io
+import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import nibabel as nib
 import numpy as np
@@ -10,9 +13,10 @@ from isal import igzip
 from nibabel.affines import voxel_sizes
 
 from monai_trt.maisi.errors import MaisiError, first_line
-from monai_trt.maisi.labels.label_map import LabelMap
+from monai_trt.maisi.labels.label_map import MOST_VOXELS, LabelMap
 
 _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
+_SPARE_BYTES = 64_000_000  # for the header, its extensions and whatever follows the voxels
 _ROUNDING = 0.005  # nibabel stores floats in an int16 file with a scale, which leaves labels up to 0.004 off
 
 
@@ -28,8 +32,7 @@ def read_label_file(file: Path) -> LabelFile:
     if not file.is_file():
         raise MaisiError(f"no mask file at {file}")
     try:
-        content = file.read_bytes()
-        image = _parse(content)
+        image, content = _read(file)
         voxels = np.asarray(image.dataobj)
         unit = _MILLIMETRES.get(image.header.get_xyzt_units()[0], 1.0)
     except Exception as error:  # a damaged file can fail in any layer of the reader
@@ -45,14 +48,46 @@ def read_label_file(file: Path) -> LabelFile:
     return LabelFile(labels, _doubts(image.header, labels))
 
 
-def _parse(content: bytes) -> nib.Nifti1Image:
+def _read(file: Path) -> tuple[nib.Nifti1Image, bytes]:
+    """The image, and the file's bytes. No more is read or unpacked than the header accounts for."""
+    with file.open("rb") as stream:
+        head = _unpack(stream, nib.Nifti2Header.sizeof_hdr)
+        kind = _image_class(head)
+        header = kind.header_class(head[: kind.header_class.sizeof_hdr], check=False)
+        limit = _voxel_bytes(header) + _SPARE_BYTES
+        stream.seek(0)
+        content = stream.read(limit + 1)
     # Unpacked here, since nibabel stops at the last voxel, before gzip's checksum.
-    content = igzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
-    if content[344:348] == b"n+1\0":
-        return nib.Nifti1Image.from_bytes(content)
-    if content[4:8] == b"n+2\0":
-        return nib.Nifti2Image.from_bytes(content)
-    raise ValueError("it has no NIfTI header" if content else "it is empty")
+    if len(content) > limit or len(unpacked := _unpack(io.BytesIO(content), limit + 1)) > limit:
+        raise ValueError(f"it holds over {_SPARE_BYTES // 10**6} MB more than its header describes. Save it again")
+    return kind.from_bytes(unpacked), content
+
+
+def _unpack(stream: BinaryIO, most: int) -> bytes:
+    packed = stream.read(2) == b"\x1f\x8b"
+    stream.seek(0)
+    return (igzip.open(stream) if packed else stream).read(most)
+
+
+def _image_class(head: bytes) -> type[nib.Nifti1Image]:
+    if head[344:348] == b"n+1\0":
+        return nib.Nifti1Image
+    if head[4:8] == b"n+2\0":
+        return nib.Nifti2Image
+    raise ValueError("it has no NIfTI header. If it is in another format, convert it" if head else "it is empty")
+
+
+def _voxel_bytes(header: nib.Nifti1Header) -> int:
+    shape = header.get_data_shape()
+    if (count := abs(math.prod(shape))) > MOST_VOXELS:
+        raise ValueError(
+            f"its header claims {' x '.join(map(str, shape))} voxels, and the limit is {MOST_VOXELS:,}. "
+            "If that is its true size, crop or resample it"
+        )
+    try:
+        return count * header.get_data_dtype().itemsize
+    except KeyError:
+        raise ValueError(f"its header has the unknown data type {header['datatype']}. Save it again") from None
 
 
 def _labels(voxels: np.ndarray, file: Path) -> np.ndarray:

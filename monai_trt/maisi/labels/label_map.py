@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from nibabel.affines import from_matvec, voxel_sizes
 
+MOST_VOXELS = 2**31  # ten times MAISI's largest volume
+
 
 @dataclass(frozen=True)
 class LabelMap:

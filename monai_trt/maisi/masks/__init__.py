@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from monai_trt.maisi.errors import MaisiError
+from monai_trt.maisi.errors import MaisiError, printable
 from monai_trt.maisi.job import Job
 from monai_trt.maisi.job.sizes import check_size, check_spacing
 from monai_trt.maisi.job.tiling import image_tiling
@@ -18,6 +18,7 @@ from monai_trt.maisi.labels.files import read_label_file
 from monai_trt.maisi.labels.label_map import LabelMap, resample
 from monai_trt.maisi.labels.phantom import draw_phantom
 from monai_trt.maisi.masks.cropping import crop_warning
+from monai_trt.maisi.masks.folder import list_masks
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Masks:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._files: Sequence[Path | None] = _list(Path(job.settings.mask)) if job.settings.mask else [None]
+        self._files: Sequence[Path | None] = list_masks(Path(job.settings.mask)) if job.settings.mask else [None]
         self._reader = ThreadPoolExecutor(1)
         self._recent: dict[_Version, Future[LabelMap]] = {}
         self._checked: dict[_Version, tuple[str | None, tuple[int, ...]]] = {}
@@ -87,9 +88,11 @@ class Masks:
                 raise MaisiError(f"{name} has no {names}, which --anatomy asks for")
         if stored and version not in self._checked:
             for doubt in filter(None, (*stored.doubts, crop_warning(job, stored.labels, mask))):
-                logger.warning("%s %s", file, doubt)
+                logger.warning("%s %s", printable(file), doubt)
             if job.weights and LABELS["body"] not in mask.voxels:
-                logger.warning("%s has no label 200. MAISI needs it on all of the body that is no organ", file)
+                logger.warning(
+                    "%s has no label 200. MAISI needs it on all of the body that is no organ", printable(file)
+                )
         self._checked[version] = mask.digest, mask.size
         return mask
 
@@ -122,15 +125,3 @@ def _version(file: Path | None) -> _Version:
     except OSError:  # which reading it will explain
         found = None
     return _Version(file, (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns) if found else ())
-
-
-def _list(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        raise MaisiError(f"no mask file at {path}")
-    # Names that start with a dot are left by macOS and by unfinished copies.
-    files = [file for file in path.iterdir() if file.name.lower().endswith((".nii", ".nii.gz")) and file.name[0] != "."]
-    if not files:
-        raise MaisiError(f"no .nii or .nii.gz file in the mask folder {path}")
-    return sorted(files)

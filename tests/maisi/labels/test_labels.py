@@ -1,4 +1,5 @@
 import gzip
+import tracemalloc
 
 import nibabel as nib
 import numpy as np
@@ -124,3 +125,32 @@ def test_a_doubtful_mask_is_noticed(tmp_path, voxels, qform, sform, doubt):
     image.set_sform(sform)
     image.to_filename(tmp_path / "m.nii")
     assert [doubt in found for found in read_label_file(tmp_path / "m.nii").doubts] == ([True] if doubt else [])
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [(nib.Nifti1Image, (30000,) * 3), (nib.Nifti1Image, (512, 512, 512, 900)), (nib.Nifti2Image, (2**40,) * 3)],
+)
+def test_a_huge_mask_is_refused_from_its_header(tmp_path, kind, shape, pack):
+    header = kind(VOXELS, OBLIQUE).header
+    header.set_data_shape(shape)
+    (tmp_path / "m.nii").write_bytes(pack(header.binaryblock + bytes(1000)))
+    with pytest.raises(MaisiError, match=f"claims {' x '.join(map(str, shape))} voxels, and the limit is 2,147"):
+        read_label_file(tmp_path / "m.nii")
+
+
+def test_a_gzip_bomb_is_not_unpacked_but_some_padding_is_allowed(tmp_path):
+    file = tmp_path / "m.nii.gz"
+    mask, ten_megabytes = gzip.compress(nib.Nifti1Image(VOXELS, OBLIQUE).to_bytes()), gzip.compress(bytes(10**7))
+    file.write_bytes(mask + ten_megabytes)
+    np.testing.assert_array_equal(read_label_file(file).labels.voxels, VOXELS)
+
+    file.write_bytes(mask + ten_megabytes * 100)
+    tracemalloc.start()
+    try:
+        with pytest.raises(MaisiError, match="more than its header describes"):
+            read_label_file(file)
+        assert tracemalloc.get_traced_memory()[1] < 300e6
+    finally:
+        tracemalloc.stop()
