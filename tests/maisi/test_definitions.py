@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from monai_trt.maisi import MaisiError, Sampler
@@ -41,3 +43,34 @@ def test_nvidias_other_keys_and_referenced_ones_are_allowed(tmp_path):
         "note": "@spacings",
     }
     Sampler(model=write_config(tmp_path / "model.json", **others))
+
+
+@pytest.mark.parametrize(
+    ("note", "message"),
+    [
+        ("[" * 90_000 + "]" * 90_000, "deeper than the limit of 64"),
+        ('{"a":' * 500 + "1" + "}" * 500, "deeper than the limit of 64"),
+        (str([0] * 100_000), "the limit is 200 kB"),
+    ],
+    ids=["too deep for json", "too deep for monai", "huge"],
+)
+def test_a_deep_or_huge_config_is_refused(tmp_path, note, message):
+    file = tmp_path / "model.json"
+    file.write_text(json.dumps(tiny_config() | {"note": "NOTE"}).replace('"NOTE"', note))
+    with pytest.raises(MaisiError, match=message):
+        Sampler(model=file)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"output_size": [30000] * 3, "max_output_size": [30000] * 3}, "the limit for any model"),
+        ({"mask_generation_latent_shape": [4, 30000, 30000, 30000]}, "mask_generation_latent_shape must give"),
+        (changed("noise_scheduler", num_train_timesteps=10**12), "at most 100,000"),
+        (changed("controlnet_def", num_res_blocks=101), "num_res_blocks of controlnet_def must be at most 100"),
+        (changed("autoencoder_def", num_channels=[4, 10**9]), "num_channels of autoencoder_def must be at most 8,192"),
+    ],
+)
+def test_a_huge_number_in_a_config_is_refused(tmp_path, changes, message):
+    with pytest.raises(MaisiError, match=message):
+        Sampler(model=write_config(tmp_path / "model.json", **changes), anatomy_size={"liver": 1}).check([0])

@@ -110,6 +110,9 @@ def test_sizes_that_are_left_out_come_from_the_nearest_training_mask(tmp_path):
     (tmp_path / TABLE).write_text('[{"organ_size": [1]}]')
     with pytest.raises(MaisiError, match="ten organ sizes"):
         complete_sizes({"liver": 0.7}, tmp_path)
+    (tmp_path / TABLE).write_text("[" * 100_000)
+    with pytest.raises(MaisiError, match="nested deeper"):
+        complete_sizes({"liver": 0.7}, tmp_path)
 
 
 def test_the_quality_check_names_the_organs_whose_median_is_off():
@@ -190,6 +193,26 @@ def test_a_folder_among_the_masks_is_called_a_folder(sampler, tmp_path):
     (tmp_path / "sub.nii").mkdir()
     with pytest.raises(MaisiError, match=r"sub\.nii is a folder"):
         sampler(mask=tmp_path).sample()
+
+
+def test_files_of_other_formats_among_the_masks_are_named(sampler, tmp_path, caplog):
+    (masks := tmp_path / "masks").mkdir()
+    (masks / "series").mkdir()
+    for name in ("b.nrrd", "c.MHA", "IM0001", "dataset.json", ".DS_Store"):
+        (masks / name).touch()
+    names = "IM0001, b.nrrd, c.MHA, series/. To use a mask, save it as NIfTI"
+    with pytest.raises(MaisiError, match=f"It holds {names}"):
+        sampler(mask=masks)
+
+    write_mask(masks / "a.nii", torso())
+    assert sampler(mask=masks).sample(1).record["mask"] == str(masks / "a.nii")
+    (warning,) = caplog.messages
+    assert f"so not {names}" in warning
+
+    for number in range(100):
+        (masks / f"{number}.dcm").touch()
+    sampler(mask=masks)
+    assert ".dcm and 94 more" in caplog.text
 
 
 def test_numpy_values_do_what_pythons_do(sampler, tmp_path):

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from monai.networks.schedulers import DDIMScheduler, DDPMScheduler, RFlowScheduler
 
-from monai_trt.maisi.definitions.checks import check_fit, check_keys, check_values
+from monai_trt.maisi.definitions.checks import check_counts, check_fit, check_keys, check_values
+from monai_trt.maisi.definitions.json_file import read_json
 from monai_trt.maisi.definitions.parsing import Definition, argument, class_of, instantiate
 from monai_trt.maisi.errors import MaisiError, first_line
 
-__all__ = ["Definition", "argument", "check_fit", "instantiate", "read_definition"]
+__all__ = ["Definition", "argument", "check_counts", "check_fit", "instantiate", "read_definition", "read_json"]
 
+_LARGEST_KB = 200  # a network config has about 5, and MONAI parses all of it for each item
 _REQUIRED = ("diffusion_unet_def", "autoencoder_def", "noise_scheduler")
 # What a network config leaves to other files, and so takes from the published model of its kind.
 _DEFAULTS = ("output_size", "max_output_size", "spacing", "num_inference_steps", "trained_")
@@ -31,7 +33,7 @@ def read_definition(model: str) -> Definition:
 
 def _read_config(file: Path) -> Definition:
     try:
-        config = json.loads(file.read_bytes())
+        config = read_json(file, _LARGEST_KB)
     except (OSError, ValueError) as error:
         raise MaisiError(f"cannot read the model {file} as JSON: {first_line(error)}") from error
     given = config if isinstance(config, dict) else {}

@@ -12,6 +12,14 @@ from monai_trt.maisi.errors import MaisiError
 _UNET, _AUTOENCODER, _CONTROLNET = "diffusion_unet_def", "autoencoder_def", "controlnet_def"
 _MASK_UNET, _MASK_AUTOENCODER = "mask_generation_diffusion_def", "mask_generation_autoencoder_def"
 _MASK_LATENT = "mask_generation_latent_shape"
+# Each is far above MAISI's. More would take hours, or all memory, before the first step.
+_MOST_TIMESTEPS = 100_000
+_MOST = {
+    **dict.fromkeys(("channels", "num_channels", "conditioning_embedding_num_channels"), 8192),
+    **dict.fromkeys(("in_channels", "out_channels", "latent_channels", "cross_attention_dim"), 8192),
+    **dict.fromkeys(("num_res_blocks", "transformer_num_layers"), 100),
+    "num_class_embeds": 1_000_000,
+}
 _LIKENESS = 0.85  # NVIDIA's own keys stay below it
 
 
@@ -49,9 +57,19 @@ def check_values(definition: Definition) -> None:
         elif key.endswith("noise_scheduler"):
             steps = argument(definition, key, "num_train_timesteps")
             check(f"num_train_timesteps of {key}", steps, type(steps) is int, "an integer")
+            check(f"num_train_timesteps of {key}", steps, steps <= _MOST_TIMESTEPS, f"at most {_MOST_TIMESTEPS:,}")
         elif key in (_UNET, _AUTOENCODER):
             channels = argument(definition, key, "num_channels")
             check(f"num_channels of {key}", channels, _are(channels, (int,)), "a list of integers")
+
+
+def check_counts(definition: Definition, key: str) -> None:
+    """Those from which the size of the network under `key` follows."""
+    for name in sorted(_MOST.keys() & definition[key].keys()):
+        given = argument(definition, key, name)
+        counts = given if isinstance(given, list | tuple) else [given]
+        if any(isinstance(count, int) and count > _MOST[name] for count in counts):
+            raise MaisiError(f"the model's {name} of {key} must be at most {_MOST[name]:,}, not {given}")
 
 
 def check_fit(definition: Definition, takes_mask: bool, makes_mask: bool) -> None:

@@ -10,7 +10,7 @@ from monai_trt.maisi.errors import MaisiError, check_range, look_up
 from monai_trt.maisi.job.anatomy_sizes import check_sizes
 from monai_trt.maisi.job.modality import Modality
 from monai_trt.maisi.job.settings import Settings, read_settings
-from monai_trt.maisi.job.sizes import check_size, check_spacing, format_size
+from monai_trt.maisi.job.sizes import check_mask_latent, check_size, check_spacing, format_size
 from monai_trt.maisi.labels.anatomy import REGIONS, label_id
 from monai_trt.options import user_cache
 
@@ -109,6 +109,8 @@ def _check_numbers(settings: Settings, definition: Definition) -> None:
         raise MaisiError(f"--max-memory must be a positive number of GB, not {settings.max_memory}")
     if settings.size:
         check_size(definition, settings.size)
+    if settings.anatomy_size:
+        check_mask_latent(definition)
     if settings.tile and min(settings.tile) < 1:
         raise MaisiError(f"--tile must be positive, not {format_size(settings.tile)}")
     if settings.spacing:

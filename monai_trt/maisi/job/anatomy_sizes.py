@@ -1,9 +1,9 @@
 """`--anatomy-size`: the ten numbers from which a mask is generated."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from monai_trt.maisi.definitions import read_json
 from monai_trt.maisi.errors import MaisiError, check_range, first_line, look_up
 from monai_trt.maisi.labels.anatomy import LABELS
 
@@ -12,6 +12,7 @@ _ORGANS = ("gallbladder", "liver", "stomach", "pancreas", "colon")
 _TUMOURS = ("lung tumor", "pancreatic tumor", "hepatic tumor", "colon cancer primaries", "bone lesion")
 _NAMES = (*_ORGANS, *_TUMOURS)
 _ABSENT = -1.0
+_LARGEST_TABLE_KB = 100_000
 
 
 def check_sizes(asked: Mapping[str, float]) -> dict[str, float]:
@@ -48,7 +49,8 @@ def tumour_in(sizes: Sequence[float]) -> int | None:
 
 def _read_table(file: Path) -> list[dict[str, float]]:
     try:
-        rows = [dict(zip(_NAMES, map(float, row["organ_size"]), strict=True)) for row in json.loads(file.read_bytes())]
+        table = read_json(file, _LARGEST_TABLE_KB)
+        rows = [dict(zip(_NAMES, map(float, row["organ_size"]), strict=True)) for row in table]
         if not rows:
             raise ValueError("it is empty")
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from monai_trt.maisi.definitions import Definition, argument
 from monai_trt.maisi.errors import MaisiError, SizeError
+from monai_trt.maisi.labels.label_map import MOST_VOXELS
 
 _SPACING_RANGE = (0.01, 100.0)  # mm. The UNet takes it times 100, in fp16
 
@@ -23,11 +24,22 @@ def latent_shape(definition: Definition, size: Sequence[int]) -> tuple[int, ...]
 def check_size(definition: Definition, size: Sequence[int], what: str = "size") -> None:
     """Refuse a size at which the networks would fail, or would quietly return another size."""
     failure, limit = f"cannot generate at {what} {format_size(size)}", definition["max_output_size"]
-    if math.prod(size) > math.prod(limit):
+    voxels = math.prod(abs(length) or 1 for length in size)
+    if voxels > math.prod(limit):
         raise SizeError(f"{failure}: this model takes as many voxels as {format_size(limit)} at most", "--size")
+    if voxels > MOST_VOXELS:
+        raise SizeError(f"{failure}: the limit for any model is {MOST_VOXELS:,} voxels", "--size")
     # Each level of the UNet halves the latent, and its skip connections need the halves to be whole.
     halvings = reduction(definition, "diffusion_unet_def")
     check_sides(definition, "autoencoder_def", size, failure, "--size", reduction(definition), halvings)
+
+
+def check_mask_latent(definition: Definition) -> None:
+    latent, scale = definition["mask_generation_latent_shape"], reduction(definition)
+    if min(latent) < 1 or math.prod(latent[1:]) * scale**3 > MOST_VOXELS:
+        raise MaisiError(
+            f"the model's mask_generation_latent_shape must give from 1 to {MOST_VOXELS:,} voxels, not {latent}"
+        )
 
 
 def covering_size(definition: Definition, size: Sequence[float]) -> list[int] | None:

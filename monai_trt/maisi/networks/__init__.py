@@ -9,7 +9,7 @@ import xxhash
 from torch import nn
 
 from monai_trt import trt_compile
-from monai_trt.maisi.definitions import Definition, instantiate, read_definition
+from monai_trt.maisi.definitions import Definition, check_counts, instantiate, read_definition
 from monai_trt.maisi.errors import MaisiError
 from monai_trt.maisi.job import Job
 from monai_trt.maisi.networks.checkpoints import find_checkpoint, load_autoencoder, load_controlnet, load_unet
@@ -118,6 +118,7 @@ def _build(definition: Definition, name: str, device: torch.device, seed: int = 
     if key not in definition:
         names = [known for known, item in _ITEMS.items() if f"{item}_def" in definition]
         raise MaisiError(f"unknown network {name!r}: choose from {', '.join(names)}")
+    check_counts(definition, key)
     if device.type != "cuda":
         overrides = {option: False for option in _CUDA_ONLY if option in definition[key]} | overrides
 
