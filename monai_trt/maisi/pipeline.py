@@ -6,15 +6,16 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from monai_trt.maisi.diffusion.steps import LAST_SEED
 from monai_trt.maisi.distributed import World
-from monai_trt.maisi.errors import MaisiError, check_range
+from monai_trt.maisi.errors import MaisiError, check_range, printable
 from monai_trt.maisi.job.settings import PathLike
 from monai_trt.maisi.job.sizes import format_size
+from monai_trt.maisi.output.claim import claimed
 from monai_trt.maisi.output.files import Outputs, Record
 from monai_trt.maisi.output.ownership import REPORT, check_replaceable, sample_files
 from monai_trt.maisi.output.report import device_name, process_report, whole_report
@@ -25,6 +26,7 @@ from monai_trt.maisi.writing import make_folder, write_json
 
 logger = logging.getLogger(__name__)
 
+_MOST_SAMPLES = 1_000_000  # each seed's files are looked for before the first volume is made
 _WARNINGS = {
     "random": "The weights are random, so the image shows no anatomy. --weights DIR or --download gives trained ones",
     "toy": "This model is a toy, trained on phantoms. --model rflow --download runs the real MAISI",
@@ -37,18 +39,26 @@ def generate(sampler: Sampler, output: PathLike, *, seed: int = 0, samples: int 
     Under torchrun, each process writes its share. Returns the report, or `None` in all processes but the first.
     """
     seed, samples = integer("--seed", seed), integer("--samples", samples)
-    check_range("--samples", samples, 1, LAST_SEED)
+    check_range("--samples", samples, 1, _MOST_SAMPLES)
     check_range("--seed", seed, 0, LAST_SEED - samples + 1)
+    with ExitStack() as held:
+        return _run(sampler, output, range(seed, seed + samples), held)
+
+
+def _run(sampler: Sampler, output: PathLike, all_seeds: range, held: ExitStack) -> dict[str, Any] | None:
     started, world, watch = time.perf_counter(), World(), Stopwatch(sampler.device)
-    seeds = world.share(range(seed, seed + samples))
+    folder, seeds = Path(output), world.share(all_seeds)
     with watch.timing("load"):
         with world.all_or_none("files"):
-            check_replaceable(Path(output), seeds, sampler.masks.paths)
-            sampler.masks.check(seeds or [seed])
+            check_replaceable(folder, seeds, sampler.masks.paths)
+            sampler.masks.check(seeds or all_seeds[:1])
+        with world.all_or_none("claim"):
+            sampler.check(seeds or all_seeds[:1])
+            make_folder(folder)
+            if world.rank == 0:  # for all ranks, since it waits for their reports
+                held.enter_context(claimed(folder, all_seeds))
         with world.all_or_none("samples"):
-            sampler.check(seeds or [seed])
-            make_folder(Path(output))
-            outputs = Outputs(Path(output), sampler)
+            outputs = Outputs(folder, sampler)
             records = [record | {"skipped": True, "seconds": {}} for record in map(outputs.finished, seeds) if record]
             remaining = sorted(set(seeds) - {record["seed"] for record in records})
             outputs.check_unedited(remaining)
@@ -58,8 +68,8 @@ def generate(sampler: Sampler, output: PathLike, *, seed: int = 0, samples: int 
         return process_report(sampler, watch.seconds | {"total": time.perf_counter() - started}, records)
 
     def write_report(processes: list[dict[str, Any]]) -> dict[str, Any]:
-        report = whole_report(sampler, {"output": output, "seed": seed, "samples": samples}, processes)
-        write_json(outputs.folder / REPORT, report)
+        report = whole_report(sampler, {"output": output, "seed": all_seeds[0], "samples": len(all_seeds)}, processes)
+        write_json(folder / REPORT, report)
         return json.loads(json.dumps(report, default=os.fspath))
 
     try:
@@ -78,7 +88,7 @@ def generate(sampler: Sampler, output: PathLike, *, seed: int = 0, samples: int 
     if world.rank:
         return None
     report = write_report(processes)
-    _sum_up(report, outputs.folder)
+    _sum_up(report, folder)
     return report
 
 
@@ -113,19 +123,22 @@ def _volumes(sampler: Sampler, seeds: Sequence[int]) -> Iterator[Volume]:
 def _announce(sampler: Sampler, outputs: Outputs, remaining: Sequence[int], finished: int, leads: bool) -> None:
     if leads and remaining:
         size = format_size(sampler.masks.fetch(remaining[0]).result().size)
-        logger.info("MAISI %s on %s: %s voxels", sampler.job.settings.model, device_name(sampler.device), size)
+        logger.info(
+            "MAISI %s on %s: %s voxels", printable(sampler.job.settings.model), device_name(sampler.device), size
+        )
     if leads and (warning := _WARNINGS.get(sampler.networks.origin)):
         logger.warning(warning)
     if finished:
-        logger.info("Skipping what is already in %s: %d of the samples", outputs.folder, finished)
+        logger.info("Skipping what is already in %s: %d of the samples", printable(outputs.folder), finished)
     earlier = (next(filter(Path.exists, sample_files(outputs.folder, seed).values()), None) for seed in remaining)
     if others := list(filter(None, earlier)):
-        logger.warning("Replacing %d of the samples, such as %s: unfinished, or of another run", len(others), others[0])
+        example = printable(others[0])
+        logger.warning("Replacing %d of the samples, such as %s: unfinished, or of another run", len(others), example)
 
 
 def _log_sample(record: Record, folder: Path, checked: bool) -> None:
     times = ", ".join(f"{stage} {value:.2f} s" for stage, value in record["seconds"].items())
-    logger.info("Wrote %s (%s)", folder / record["image"], times)
+    logger.info("Wrote %s (%s)", printable(folder / record["image"]), times)
     if checked and record["outliers"]:
         medians = ", ".join(f"{organ} {median:.0f} HU" for organ, median in record["outliers"].items())
         logger.warning("%s failed the quality check (%s). Check the size and spacing", record["image"], medians)
@@ -136,4 +149,4 @@ def _sum_up(report: dict[str, Any], folder: Path) -> None:
         where = f" ({record['backend']}, {record['precision']})" if record["backend"] else ""
         calls = f"{record['engine_calls']} calls in an engine, {record['fallback_calls']} in PyTorch"
         logger.info("%s: %s%s", record["name"], calls, where)
-    logger.info("Done: see %s", folder / REPORT)
+    logger.info("Done: see %s", printable(folder / REPORT))

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import torch
 from PIL import Image
 
 from monai_trt.cli import main
-from tests.maisi.tiny import checkpoints, save_checkpoints, write_config
+from tests.maisi.tiny import checkpoints, save_checkpoints, torso, write_config, write_mask
 
 SMALL = ("--model", "tiny.json", "--size", 24, 32, 16, "--steps", 3)
 
@@ -118,6 +119,28 @@ def test_given_weights_are_used_and_not_called_random(tmp_path, capsys):
     assert "failed the quality check (liver 1000 HU" in log
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_latin_1_names_reach_the_log_the_report_and_the_preview(tmp_path, capsys):
+    name = os.fsdecode(b"caf\xe9")
+    (folder := tmp_path / name).mkdir()
+    model, mask = write_config(folder / f"{name}.json"), write_mask(folder / f"{name}.nii", torso() % 200)
+    files = checkpoints(model)
+    files["autoencoder_v1.pt"]["stray"] = torch.ones(1)
+    for file in save_checkpoints(tmp_path / "weights", files).iterdir():
+        file.rename(folder / file.name)
+    flags = (f"{name}/out", "--model", model, "--mask", folder, "--weights", folder, "--retries", 0, "--eager")
+
+    assert [generate(*flags), generate(*flags), generate(*flags, "--steps", 1)] == [0, 0, 0]
+    assert report(folder / "out")["samples"][0]["mask"] == str(mask)
+    with Image.open(folder / "out" / "preview_0.png") as picture:
+        assert r"MAISI caf\udce9," in picture.info["Description"]
+    mask.write_bytes(b"")
+    assert generate(*flags) == 1
+    log = capsys.readouterr().err
+    assert r"caf\udce9.nii as .nii or .nii.gz: it is empty" in log
+    assert "Traceback" not in log
+
+
 def test_a_volume_that_is_not_finite_is_not_written(tmp_path, capsys):
     save_weights(tmp_path, last_bias=torch.inf)
     assert generate("out", *SMALL, "--weights", ".", "--eager") == 1
@@ -136,6 +159,9 @@ def test_a_volume_that_is_not_finite_is_not_written(tmp_path, capsys):
         ("--spacing 1 nan 1", "--spacing must be"),
         ("--steps 1001", "--steps must be"),
         ("--samples 0", "--samples must be"),
+        ("--samples 1000000000", "--samples must be from 1 to 1000000,"),
+        pytest.param(f"--size 0 {10**400} 64", "at most", id="a side beyond floats"),
+        ("--retries 1000000000", "--retries must be"),
         ("--seed -1", "--seed must be"),
         ("--mask absent.nii", "no mask file at absent.nii"),
         ("--mask odd.nii", "the mask's size 9 x 9 x 9"),

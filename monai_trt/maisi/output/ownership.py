@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -29,7 +30,7 @@ def check_replaceable(folder: Path, seeds: Iterable[int], masks: Sequence[Path])
     for file in (*(file for seed in seeds for file in sample_files(folder, seed).values()), folder / REPORT):
         if _identity(file) in inputs:
             raise MaisiError(f"{file} is a mask of this run, which would replace it. Choose another --output")
-        if os.path.lexists(file) and not _is_ours(file):
+        if _is_foreign(file):
             raise MaisiError(
                 f"{file} is not monai-trt's, and this run would remove it. Move it, or choose another --output"
             )
@@ -44,23 +45,27 @@ def _identity(path: Path) -> tuple[int, int] | None:
     return found.st_dev, found.st_ino
 
 
+def _is_foreign(file: Path) -> bool:
+    try:
+        return not (stat.S_ISREG(file.stat().st_mode) and _is_ours(file))
+    except FileNotFoundError:  # perhaps only since a moment ago, if another run shares the folder
+        return file.is_symlink()
+    except (OSError, zlib.error):
+        return os.path.lexists(file)
+
+
 def _is_ours(file: Path) -> bool:
     """A file that starts like ours, but was cut off before its stamp, holds nothing to lose and counts as ours."""
-    if not file.is_file():
-        return False
-    try:
-        if file.name == REPORT:
-            return _is_report(file.read_bytes())
-        with file.open("rb") as stream:
-            head = stream.read(_HEAD)
-        if file.suffix == ".png":
-            content, cut_off = head, _PNG_START.startswith(head[: len(_PNG_START)]) and b"IDAT" not in head
-        else:
-            unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
-            content = unpacker.decompress(head, _NIFTI_HEADER)
-            cut_off = len(content) < _NIFTI_HEADER and not unpacker.eof
-    except (OSError, zlib.error):
-        return False
+    if file.name == REPORT:
+        return _is_report(file.read_bytes())
+    with file.open("rb") as stream:
+        head = stream.read(_HEAD)
+    if file.suffix == ".png":
+        content, cut_off = head, _PNG_START.startswith(head[: len(_PNG_START)]) and b"IDAT" not in head
+    else:
+        unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
+        content = unpacker.decompress(head, _NIFTI_HEADER)
+        cut_off = len(content) < _NIFTI_HEADER and not unpacker.eof
     return STAMP.encode() in content or (cut_off and len(head) < _HEAD)
 
 
@@ -69,5 +74,5 @@ def _is_report(content: bytes) -> bool:
         return "monai_trt" in json.loads(content)["versions"]
     except ValueError:
         return _REPORT_START.startswith(content[: len(_REPORT_START)])
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, RecursionError):
         return False

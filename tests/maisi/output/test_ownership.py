@@ -14,6 +14,8 @@ FOREIGN = {
     "json": lambda file: file.write_text('{"settings": {}}'),
     "text": lambda file: file.write_text("notes"),
     "packed": lambda file: file.write_bytes(gzip.compress(b"notes")),
+    "deep": lambda file: file.write_text("[" * 100_000),
+    "link": lambda file: file.symlink_to("absent"),
     "folder": lambda file: file.mkdir(),
 }
 
@@ -21,11 +23,12 @@ FOREIGN = {
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        *(("image_1.nii.gz", kind) for kind in ("volume", "text", "packed", "folder")),
+        *(("image_1.nii.gz", kind) for kind in ("volume", "text", "packed", "link", "folder")),
         ("label_0.nii.gz", "volume"),
         ("preview_0.png", "picture"),
         ("report.json", "json"),
         ("report.json", "text"),
+        ("report.json", "deep"),
     ],
 )
 def test_a_foreign_file_is_refused_before_any_network_is_made(sampler, tmp_path, name, kind):
