@@ -1,13 +1,41 @@
 """One build at a time: torch.export patches global state, and two builds would compete for GPU memory."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_lock = threading.RLock()
+from monai_trt.call import interrupts
+from monai_trt.call.locks import Lock
+from monai_trt.errors import NeedsPyTorch
+
+_lock = Lock()
+_builder: int | None = None  # the thread that holds the lock
+_is_abandoned = False
 
 
 @contextmanager
 def exclusive() -> Iterator[None]:
-    with _lock:
-        yield
+    """Raises NeedsPyTorch in a process that was forked in the middle of another thread's build."""
+    global _builder
+    if _is_abandoned:
+        raise NeedsPyTorch(
+            "This process was forked during a build, which left the exporter half way through its work. "
+            "Call the model once before forking, or start the process with 'spawn'."
+        )
+    with _lock, interrupts.deferred_in_imports():
+        outer = _builder
+        try:
+            _builder = threading.get_ident()
+            yield
+        finally:
+            _builder = outer
+
+
+def _note_fork() -> None:
+    global _is_abandoned
+    _is_abandoned |= _builder not in (None, threading.get_ident())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

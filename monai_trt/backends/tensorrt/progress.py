@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from monai_trt.backends.tensorrt.library import trt
+from monai_trt.call import interrupts
 from monai_trt.reporting import Log
 
 _SECONDS_BETWEEN_LINES = 30
@@ -17,7 +18,7 @@ class _Monitor(trt.IProgressMonitor):
         super().__init__()
         self._bar, self._log, self._last_line = bar, log, time.monotonic()
         self._totals: dict[str, int] = {}
-        self.interrupted = False
+        self.interruption: BaseException | None = None
 
     def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
         self._totals[phase] = steps
@@ -27,11 +28,12 @@ class _Monitor(trt.IProgressMonitor):
 
     def step_complete(self, phase: str, step: int) -> bool:
         try:
+            interrupts.deliver()
             if phase in list(self._totals)[:2]:  # deeper phases flicker by
                 self._show(phase, step + 1, self._totals[phase])
-        except KeyboardInterrupt:  # it cannot pass through TensorRT, but False stops the build
-            self.interrupted = True
-        return not self.interrupted
+        except (KeyboardInterrupt, SystemExit) as error:  # it cannot pass through TensorRT, but False stops the build
+            self.interruption = error
+        return self.interruption is None
 
     def _show(self, phase: str, done: int, total: int) -> None:
         if not self._bar.disable:
@@ -44,10 +46,11 @@ class _Monitor(trt.IProgressMonitor):
 
 @contextmanager
 def monitor(log: Log) -> Iterator[_Monitor]:
-    with tqdm(desc="Building", disable=None, leave=False, delay=1, miniters=0) as bar:
+    """Ctrl-C waits for a step to end. In any other call that TensorRT makes to Python, it would be lost."""
+    with interrupts.deferred(), tqdm(desc="Building", disable=None, leave=False, delay=1, miniters=0) as bar:
         progress = _Monitor(bar, log)
         try:
             yield progress
         finally:
-            if progress.interrupted:
-                raise KeyboardInterrupt
+            if progress.interruption:
+                raise progress.interruption from None

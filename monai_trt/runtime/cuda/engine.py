@@ -1,20 +1,20 @@
 """A loaded plan, run on torch's memory and in order with torch's current stream."""
 
 import logging
-import threading
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
 
+from monai_trt.call.locks import Lock
 from monai_trt.options import Shape
 from monai_trt.runtime.cuda.device import on_device
 from monai_trt.runtime.cuda.graphs.replay import Replay
 from monai_trt.runtime.cuda.step import Step
 
 _ALIGNMENT = 256
-_lock = threading.Lock()
+_lock = Lock()
 
 
 @cache

@@ -1,0 +1,47 @@
+"""What the other threads of this process are doing."""
+
+import gc
+import sys
+import threading
+import traceback
+from types import FrameType
+
+# The modules of threads that serve a library. They run no code of the user's that computes or draws random numbers.
+_SERVICES = (
+    "IPython.core.history",
+    "ipykernel.",
+    "multiprocessing.queues",
+    "torch.utils.data._utils.pin_memory",
+    "tqdm.",
+)
+
+
+def stack(frame: FrameType) -> list[FrameType]:
+    """From the innermost frame outwards."""
+    return [caller for caller, _ in traceback.walk_stack(frame)]
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def other_stacks() -> list[list[FrameType]]:
+    collects = gc.isenabled()
+    try:
+        gc.disable()  # Python 3.11 deadlocks if it collects a thread-local object while it lists the threads
+        frames = sys._current_frames()
+    finally:
+        if collects:
+            gc.enable()
+    del frames[threading.get_ident()]
+    return list(map(stack, frames.values()))
+
+
+def is_alone() -> bool:
+    """Whether no other thread could run the user's code."""
+    return all(map(_is_service, other_stacks()))
+
+
+def _is_service(frames: list[FrameType]) -> bool:
+    modules = (module_of(frame) for frame in reversed(frames))
+    return next((name for name in modules if name != threading.__name__), "").startswith(_SERVICES)
