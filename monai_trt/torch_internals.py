@@ -1,6 +1,8 @@
 """All that we use of torch's private interface, so that a new release of torch needs a look at one file."""
 
+import pkgutil
 from contextlib import AbstractContextManager
+from enum import Enum
 from operator import attrgetter
 from typing import Any
 
@@ -35,6 +37,49 @@ COMPILED_CALL = "_compiled_call_impl"
 GLOBAL_FORWARD_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 
 version_of = attrgetter("_version")
+
+COMPILER_PACKAGE = "torch._dynamo."
+
+
+class Internal(Enum):
+    """What we replace or watch for a while. Its module is imported on first use, as some take seconds."""
+
+    CALL_MODULE = "torch.nn:Module._call_impl"
+    COMPILE_LOCK = "torch._dynamo.convert_frame:compile_lock"
+    COMPILING_FLAG = "torch.compiler:_is_compiling_flag"
+    DISABLE_BACKENDS = "torch.export._trace:_ignore_backend_decomps"
+    EXPORTING_FLAG = "torch.compiler:_is_exporting_flag"
+    EXPORT_PRINT = "torch.export._trace:print"
+    EXPORT_TO_ONNX = "torch.onnx._internal.exporter._core:export"
+    FX_PATCH_METHOD = "torch.fx._symbolic_trace:_Patcher.patch_method"
+    FX_TRACE = "torch.fx:Tracer.trace"
+    FX_TRACING_FLAG = "torch.fx._symbolic_trace:_is_fx_tracing_flag"
+    MARK_AS_EXPORTING = "torch.export._trace:_compiling_state_context"
+    MUTE_SET_RNG_STATE = "torch._functorch.aot_autograd:patch"
+    OVERRIDE_BUILTINS = "torch.export._trace:_override_builtin_ops"
+    PRE_DISPATCH_MODES = "torch._ops:mode_stack_state_for_pre_dispatch"
+    TRANSLATE_NODE = "torch.onnx._internal.exporter._core:_handle_call_function_node_with_lowering"
+    USES_CUDNN = "torch._C:_get_cudnn_enabled"
+    USES_ONEDNN = "torch._C:_get_mkldnn_enabled"
+    WATCH_BUFFERS = "torch.nn.modules.module:register_module_buffer_registration_hook"
+
+    def place(self) -> tuple[Any, str]:
+        """Its module or class, and its name there."""
+        module, _, path = self.value.partition(":")
+        owner, _, name = path.rpartition(".")
+        return pkgutil.resolve_name(f"{module}:{owner}"), name
+
+    def get(self) -> Any:
+        """None if this release of torch has none."""
+        return getattr(*self.place(), None)
+
+
+# What waits for all of a GPU's streams. The public functions look these up on each call.
+DEVICE_WIDE_CALLS = [
+    (torch._C, name)
+    for name in ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice", "_accelerator_emptyCache")
+    if hasattr(torch._C, name)
+]
 
 
 def storage_id(tensor: torch.Tensor) -> int:

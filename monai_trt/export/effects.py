@@ -1,17 +1,16 @@
 """Finds what forward() does besides returning a result, since an engine would drop or freeze it."""
 
-import random
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
 from monai_trt.model.contents import Contents
-from monai_trt.model.randomness import GlobalRandomState
+from monai_trt.model.randomness import Draws, arguments_of, is_global_generator, is_random, private_draws
 from monai_trt.torch_internals import REGISTRIES, FakeTensor, TorchDispatchMode, schema_of, storage_id, tree_leaves
 
-_RANDOM_NAMES = {"random", *random.__all__, *np.random.__all__}
+_NAMES_OF_A_GENERATOR = {"random_state", "_random_state", "check_random_state"}  # as SciPy and its kin hold NumPy's
 
 
 class Effect(NamedTuple):
@@ -28,17 +27,26 @@ class Effects(TorchDispatchMode):
     def __init__(self, replica: nn.Module, inputs: list[Any]) -> None:
         super().__init__()
         self.written_inputs: set[int] = set()
-        self._replica, self._before, self._generators = replica, Contents(replica), GlobalRandomState()
+        self._replica, self._before = replica, Contents(replica)
+        self._draws, self._watching = Draws(), ExitStack()
         self._inputs = {storage_id(leaf): index for index, leaf in enumerate(inputs) if isinstance(leaf, torch.Tensor)}
         self._state = {storage_id(tensor): path for path, tensor in self._before.tensors.items()}
         self._modes = [module.training for module in self._before.modules]
         self._found: list[str] = []
 
+    def __enter__(self) -> "Effects":
+        self._draws = self._watching.enter_context(private_draws())
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        with self._watching:
+            super().__exit__(*error)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if schema := schema_of(func):
-            values = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
-            if torch.Tag.nondeterministic_seeded in func.tags and _draws(schema, values):
+            values = arguments_of(func, args, kwargs)
+            if is_random(func, values):
                 self._found.append(f"draws random numbers ({func})")
             for argument in schema.arguments:
                 updates_statistics = argument.name == "running_mean" and values.get("training")
@@ -59,9 +67,7 @@ class Effects(TorchDispatchMode):
 
     def unrepeatable(self, names: set[str]) -> Effect | None:
         """The first effect that an engine cannot have."""
-        # Another thread may be the one that draws, so forward() must at least name a way to do so.
-        if not names.isdisjoint(_RANDOM_NAMES) and GlobalRandomState() != self._generators:
-            self._generators.restore()
+        if self._draws.by_this_thread or (self._draws.by_any_thread and self._holds_a_generator(names)):
             return Effect("draws random numbers from Python or NumPy")
         if self._found:
             return Effect(self._found[0])
@@ -77,11 +83,9 @@ class Effects(TorchDispatchMode):
             return Effect("switches between training and eval mode")
         return None
 
-
-def _draws(schema: Any, values: dict[str, Any]) -> bool:
-    """Attention, dropout and RNN kernels are tagged as random even where they are not."""
-    values = {argument.name: argument.default_value for argument in schema.arguments} | values
-    return all(values[name] for name in ("dropout_p", "dropout", "train", "training") if values.get(name) is not None)
+    def _holds_a_generator(self, names: set[str]) -> bool:
+        """Draws through such a reference cannot be told from those of another thread."""
+        return bool(names & _NAMES_OF_A_GENERATOR) or any(map(is_global_generator, self._before.closures.values()))
 
 
 def _readable(path: str) -> str:

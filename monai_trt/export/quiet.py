@@ -1,25 +1,30 @@
-"""torch's tracers log and print what they are about to raise. Our errors say it once."""
+"""The surroundings of every trace: it says nothing, other threads do not notice it, and Ctrl-C ends it cleanly."""
 
-import io
-import logging
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager
+from types import CodeType
 
-_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "torch._subclasses", "torch.fx", "onnxscript", "onnx_ir")
+import onnx_ir as ir
+from torch import fx
+
+from monai_trt.call import interrupts
+from monai_trt.call.locks import free_in_children
+from monai_trt.export.isolation import isolated
+from monai_trt.export.silence import silenced
+from monai_trt.torch_internals import Internal
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    if logging.getLogger("monai_trt").isEnabledFor(logging.DEBUG):
+    with interrupts.deferred(), silenced():
+        compiling, safe_points = Internal.COMPILE_LOCK.get(), _safe_points()  # these import torch's tracers
+    free_in_children(compiling)
+    # One tracer at a time, torch.compile included: each of them undoes and redoes the patches of the other.
+    with compiling, interrupts.deferred(safe_points), silenced(), isolated():
         yield
-        return
-    levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
-    try:
-        for logger in levels:
-            logger.setLevel(logging.CRITICAL)
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
+
+
+def _safe_points() -> set[CodeType]:
+    """A step of each stage of an export. It is called often, and its callers expect that it may raise."""
+    steps = Internal.CALL_MODULE.get(), fx.Interpreter.run_node, Internal.TRANSLATE_NODE.get()
+    return {step.__code__ for step in (*steps, ir.passes.PassBase.__call__) if step}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from monai_trt.call.signature import Call
-from monai_trt.model.randomness import GlobalRandomState
+from monai_trt.model.randomness import PrivateTorchDraws, private_draws
 
 
 class _State(threading.local):
@@ -36,10 +36,5 @@ def bypass_hooks() -> Iterator[None]:
 def rehearse(replica: nn.Module, call: Call) -> Any:
     """Runs a scratch replica, whose forward() may do anything."""
     args, kwargs = call.arguments(call.copies())
-    device = call.family.device
-    generators = GlobalRandomState()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad(), call.autocast():
-            return replica.forward(*args, **kwargs)
-    finally:
-        generators.restore()
+    with private_draws(), PrivateTorchDraws(), torch.no_grad(), call.autocast():
+        return replica.forward(*args, **kwargs)
