@@ -21,6 +21,7 @@ from monai_trt.graph.full_precision import split_products
 from monai_trt.kernels.partition.layout import is_channels_last
 from monai_trt.options import Profile
 from monai_trt.reporting import Log
+from monai_trt.runtime.cuda.graphs.exclusion import no_capture
 
 # What a strongly typed network has no use for: its precision is in the graph, and its profiles are options of ours.
 _SUPERSEDED = {
@@ -48,6 +49,7 @@ def build_engine(
     LOG.take()
     try:
         with (
+            no_capture,
             G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1),
             tempfile.TemporaryDirectory() as folder,
             monitor(log) as progress,

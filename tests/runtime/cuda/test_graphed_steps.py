@@ -1,12 +1,16 @@
 """When a chain's inner steps capture and drop their graph. tests/kernels replays real ones."""
 
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from monai_trt.runtime.cuda.graphs import capture
+from monai_trt.runtime.cuda.graphs import capture, exclusion
 from monai_trt.runtime.cuda.graphs.steps import GraphedSteps
+from tests.helpers import DEVICE, needs_gpu
 
 STREAM, RECORDING, CALLERS_CAPTURE = 1, 2, 3
 
@@ -28,6 +32,7 @@ def events(monkeypatch):
     monkeypatch.setattr(capture, "is_capturing", lambda stream: stream == CALLERS_CAPTURE)
     monkeypatch.setattr(capture, "wait_for", lambda stream: events.append("w"))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     return events
 
 
@@ -71,3 +76,84 @@ def test_a_graph_outlives_the_callers_own_capture(events, monkeypatch):
         steps.enqueue(2, CALLERS_CAPTURE)
     steps.enqueue(1, STREAM)
     assert events == ["2", "w", "destroyed", "1"]
+
+
+@pytest.fixture
+def other():
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(int).result()
+        yield threads
+
+
+def test_a_thread_that_synchronises_waits_for_the_capture(events, other, monkeypatch):
+    device, waits = SimpleNamespace(synchronize=lambda: events.append("s")), []
+    monkeypatch.setattr(exclusion, "DEVICE_WIDE_CALLS", [(device, "synchronize")])
+
+    def enqueue(scratch, stream):
+        if stream == RECORDING:
+            waits.append(other.submit(lambda: device.synchronize()))
+            wait(waits, timeout=0.2)
+            events.append("c")
+
+    steps = GraphedSteps(enqueue, lambda stream: True)
+    for _ in range(3):
+        steps.enqueue(1, STREAM)
+    waits[0].result(timeout=60)
+    assert [event for event in events if event != "r"] == ["c", "s"]
+
+
+@pytest.mark.parametrize("obstacle", ["a wait for the device", "a build", "cuDNN's timing"])
+def test_a_capture_is_put_off_while_it_could_harm_another_thread(events, other, monkeypatch, obstacle):
+    started, finish = threading.Event(), threading.Event()
+
+    def pause():
+        started.set()
+        finish.wait(60)
+
+    def build():
+        with exclusion.no_capture:
+            pause()
+
+    steps = GraphedSteps(lambda scratch, stream: events.append("c" if stream == RECORDING else "1"), lambda _: True)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda.memory, "is_initialized", pause)  # which empty_cache() asks first
+        patch.setattr(torch.backends.cudnn, "benchmark", obstacle == "cuDNN's timing")
+        busy = other.submit({"a wait for the device": torch.cuda.empty_cache, "a build": build}.get(obstacle, pause))
+        assert started.wait(60)
+        for _ in range(4):
+            steps.enqueue(1, STREAM)
+        finish.set()
+        busy.result()
+    steps.enqueue(1, STREAM)
+    assert "".join(events) == "1111cr"
+
+
+@needs_gpu
+@pytest.mark.parametrize("module", [torch.cuda, torch.accelerator], ids=["cuda", "accelerator"])
+def test_real_captures_and_another_threads_synchronisation_both_succeed(other, monkeypatch, module):
+    driver = pytest.importorskip("cuda.bindings.driver")
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    memory, stream, waits = torch.zeros(256, dtype=torch.uint8, device=DEVICE), torch.cuda.Stream(), []
+    torch.cuda.synchronize()
+
+    def disturb():
+        torch.empty(2**25, device=DEVICE)  # so that there is something to free
+        module.empty_cache()
+        module.synchronize()
+
+    def enqueue(scratch, on):
+        assert not driver.cuMemsetD8Async(scratch, 7, memory.numel(), on)[0]
+        if on != stream.cuda_stream:
+            waits.append(other.submit(disturb))
+            wait(waits, timeout=0.3)
+
+    steps = GraphedSteps(enqueue, lambda _: True)
+    for _ in range(3):
+        steps.enqueue(memory.data_ptr(), stream.cuda_stream)
+    assert len(waits) == 1 and waits[0].exception(timeout=60) is None and steps._graph is not None
+    torch.cuda.synchronize()
+    memory.zero_()
+    torch.cuda.synchronize()
+    steps.enqueue(memory.data_ptr(), stream.cuda_stream)
+    stream.synchronize()
+    assert len(waits) == 1 and bool((memory == 7).all())

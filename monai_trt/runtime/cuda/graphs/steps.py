@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from monai_trt.runtime.cuda.graphs import capture
+from monai_trt.runtime.cuda.graphs.exclusion import turn_to_capture
 
 _PATIENCE = 2  # calls at one address before a capture. TensorRT cannot capture a first call
 _PAID_OFF = 32  # calls after which a capture has been worth its cost
@@ -30,12 +31,19 @@ class GraphedSteps:
         self._calls += 1
         if self._calls <= self._patience or capture.is_capturing(stream):
             return self._enqueue(scratch, stream)
-        if self._graph is None and self._is_capturable(stream):
-            self._graph = capture.record(lambda recording: self._enqueue(scratch, recording))
         if self._graph is None:
-            self._patience = math.inf
+            self._capture(scratch, stream)
+        if self._graph is None:
             return self._enqueue(scratch, stream)
         self._graph.launch(stream)
+
+    def _capture(self, scratch: int, stream: int) -> None:
+        """Nobody asked for this graph, so it must disturb nobody. If it would now, the next call tries again."""
+        with turn_to_capture() as is_safe:
+            if is_safe and self._is_capturable(stream):
+                self._graph = capture.record(lambda recording: self._enqueue(scratch, recording))
+        if is_safe and self._graph is None:
+            self._patience = math.inf
 
     def forget(self, stream: int) -> None:
         """Before a step gets other shapes or addresses, which its context shares with the graph."""

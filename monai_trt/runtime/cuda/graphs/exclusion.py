@@ -1,0 +1,49 @@
+"""While any stream is being captured, CUDA fails every thread's wait for the whole device. So the two take turns."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from monai_trt.call.locks import Lock
+from monai_trt.call.patches import patched
+from monai_trt.call.threads import is_alone, other_stacks
+from monai_trt.torch_internals import DEVICE_WIDE_CALLS
+
+no_capture = Lock()  # for work of ours that may wait for the device, as TensorRT's builder does
+
+_WAITING = {
+    function.__code__
+    for module in (torch.cuda, torch.accelerator)
+    for function in (module.synchronize, module.empty_cache)
+}
+_OTHER_CUDA_LIBRARIES = ("cupy", "numba.cuda", "pycuda")
+
+
+@contextmanager
+def turn_to_capture() -> Iterator[bool]:
+    """Whether a capture in this block harms no other thread. Those that synchronise through torch wait for its end."""
+    with ExitStack() as turn:
+        if _may_wait_unseen() or not no_capture.acquire(blocking=False):
+            yield False
+            return
+        turn.callback(no_capture.release)
+        turn.enter_context(capturing := Lock())
+        for owner, name in DEVICE_WIDE_CALLS:
+            turn.enter_context(patched(owner, name, partial(_after, capturing, getattr(owner, name))))
+        # A thread that got past the patches is still inside the public function.
+        yield not any(frame.f_code in _WAITING for frames in other_stacks() for frame in frames)
+
+
+def _may_wait_unseen() -> bool:
+    """cuDNN waits for the device when it times its algorithms, and other libraries have calls of their own."""
+    return (torch.backends.cudnn.benchmark or any(map(sys.modules.get, _OTHER_CUDA_LIBRARIES))) and not is_alone()
+
+
+def _after(capturing: Lock, call: Callable[..., Any], *args: Any) -> Any:
+    with capturing:
+        pass
+    return call(*args)
