@@ -34,7 +34,8 @@ def test_trt_may_be_repeated_and_leaves_a_seeded_bundles_random_numbers_alone(bu
 )
 def test_trt_takes_its_options_from_trt_args(bundle, flags):
     bundle.write(SEGMENTATION)
-    assert "outside dynamic_batchsize [1, 2, 2]" in bundle.run("--trt", "network", *flags).error
+    error = bundle.run("--trt", "network", *flags).error
+    assert "outside dynamic_batchsize [1, 2, 2]" in error and "--trt_args#" in error
 
 
 def test_a_fallback_is_counted_and_explained(bundle):
