@@ -26,11 +26,22 @@ def changed(key, **arguments):
         (changed("autoencoder_def", _target_="AutoencoderKLMaisi"), "Did you mean AutoencoderKlMaisi"),
         (changed("noise_scheduler", _target_="monai.networks.schedulers.RflowScheduler"), "mean RFlowScheduler"),
         (changed("noise_scheduler", _target_="own.Scheduler"), "PYTHONPATH"),
+        (changed("noise_scheduler", _target_=None), "noise_scheduler has no _target_"),
     ],
 )
 def test_a_mistake_in_a_config_is_refused_before_any_network_is_made(tmp_path, changes, message):
     with pytest.raises(MaisiError, match=message):
         Sampler(model=write_config(tmp_path / "model.json", **changes))
+
+
+def test_a_config_is_read_in_unicode_only(tmp_path):
+    file, text = tmp_path / "model.json", json.dumps(tiny_config() | {"note": "é"}, ensure_ascii=False)
+    for encoding in ("utf-8-sig", "utf-16"):
+        file.write_text(text, encoding)
+        assert Sampler(model=file).job.definition["note"] == "é"
+    file.write_text(text, "latin-1")
+    with pytest.raises(MaisiError, match="Save it as UTF-8"):
+        Sampler(model=file)
 
 
 def test_nvidias_other_keys_and_referenced_ones_are_allowed(tmp_path):

@@ -110,6 +110,9 @@ def test_sizes_that_are_left_out_come_from_the_nearest_training_mask(tmp_path):
     (tmp_path / TABLE).write_text('[{"organ_size": [1]}]')
     with pytest.raises(MaisiError, match="ten organ sizes"):
         complete_sizes({"liver": 0.7}, tmp_path)
+    (tmp_path / TABLE).write_text(json.dumps([{"organ_size": [np.nan] * 10}]))
+    with pytest.raises(MaisiError, match="nan is not a number"):
+        complete_sizes({"liver": 0.7}, tmp_path)
     (tmp_path / TABLE).write_text("[" * 100_000)
     with pytest.raises(MaisiError, match="nested deeper"):
         complete_sizes({"liver": 0.7}, tmp_path)

@@ -13,6 +13,8 @@ def read_json(file: Path, most_kb: int) -> Any:
         raise ValueError(f"it has {size:,} bytes, and the limit is {most_kb:,} kB. Check that it is the right file")
     try:
         content = json.loads(file.read_bytes())
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text. Save it as UTF-8") from None
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
     check_extent(content)

@@ -30,7 +30,7 @@ def argument(definition: Definition, key: str, name: str) -> Any:
 
 
 def class_of(definition: Definition, key: str) -> type:
-    if not ConfigComponent.is_instantiable(definition[key]):
+    if not ConfigComponent.is_instantiable(definition[key]) or definition[key]["_target_"] is None:
         raise MaisiError(f"the model's {key} has no _target_ to name its class")
     target = definition[key]["_target_"]
     try:

@@ -34,7 +34,7 @@ class MaskGenerator:
     def generate(self, noise: Noise) -> LabelMap:
         scores = self._decode(self._denoise(noise, self._steps))
         if not all(extreme.isfinite() for extreme in scores.aminmax()):
-            raise MaisiError("the networks gave a mask that is not finite. Check the weights")
+            raise MaisiError("the networks gave a mask that is not finite. Check the weights and the config")
         voxels = relabel(scores[0].argmax(0), _LABEL_OF_CHANNEL)
         return LabelMap(clean_up(voxels, self._tumour).cpu().numpy(), _AFFINE)
 

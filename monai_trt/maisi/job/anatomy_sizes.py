@@ -6,6 +6,7 @@ from pathlib import Path
 from monai_trt.maisi.definitions import read_json
 from monai_trt.maisi.errors import MaisiError, check_range, first_line, look_up
 from monai_trt.maisi.labels.anatomy import LABELS
+from monai_trt.values import number
 
 TABLE = "all_anatomy_size_conditions.json"  # the sizes in each of the training masks
 _ORGANS = ("gallbladder", "liver", "stomach", "pancreas", "colon")
@@ -50,7 +51,7 @@ def tumour_in(sizes: Sequence[float]) -> int | None:
 def _read_table(file: Path) -> list[dict[str, float]]:
     try:
         table = read_json(file, _LARGEST_TABLE_KB)
-        rows = [dict(zip(_NAMES, map(float, row["organ_size"]), strict=True)) for row in table]
+        rows = [dict(zip(_NAMES, map(number, row["organ_size"]), strict=True)) for row in table]
         if not rows:
             raise ValueError("it is empty")
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -50,6 +50,8 @@ class Modality:
         """Hounsfield units for CT. MR has no upper limit."""
         # Before clipping, which would hide an infinity.
         if not decoded.isfinite().all():
-            raise MaisiError("the networks gave an image that is not finite, so it was not written. Check the weights")
+            raise MaisiError(
+                "the networks gave an image that is not finite, so it was not written. Check the weights and the config"
+            )
         low, high = self.window
         return decoded.clamp(0, 1 if self.is_ct else None).mul_(high - low).add_(low)
