@@ -1,6 +1,7 @@
 """What the other threads of this process are doing."""
 
 import gc
+import inspect
 import sys
 import threading
 import traceback
@@ -14,6 +15,8 @@ _SERVICES = (
     "torch.utils.data._utils.pin_memory",
     "tqdm.",
 )
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_ATTEMPTS = 100
 
 
 def stack(frame: FrameType) -> list[FrameType]:
@@ -26,6 +29,15 @@ def module_of(frame: FrameType) -> str:
 
 
 def other_stacks() -> list[list[FrameType]]:
+    """The threads run on while we look, and a generator that has yielded meanwhile no longer knows its caller."""
+    for _ in range(_ATTEMPTS):
+        stacks = list(map(stack, _other_frames()))
+        if not any(frames[-1].f_code.co_flags & _RESUMABLE for frames in stacks):
+            break
+    return stacks
+
+
+def _other_frames() -> list[FrameType]:
     collects = gc.isenabled()
     try:
         gc.disable()  # Python 3.11 deadlocks if it collects a thread-local object while it lists the threads
@@ -34,7 +46,7 @@ def other_stacks() -> list[list[FrameType]]:
         if collects:
             gc.enable()
     del frames[threading.get_ident()]
-    return list(map(stack, frames.values()))
+    return list(frames.values())
 
 
 def is_alone() -> bool:
