@@ -1,7 +1,6 @@
 """The replacement forward(): the only place that chooses between an engine and PyTorch."""
 
 import logging
-import threading
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -9,12 +8,15 @@ import torch
 from torch import nn
 
 from monai_trt.cache.store import Store
+from monai_trt.call.locks import Lock
 from monai_trt.call.regroup import regroup
 from monai_trt.call.signature import Call
 from monai_trt.dispatch import parts
-from monai_trt.dispatch.guards import require_plain_execution, require_plain_inputs
+from monai_trt.dispatch.admission import Unmet
+from monai_trt.dispatch.failures import NewFailure
+from monai_trt.dispatch.guards import require_plain_execution
 from monai_trt.dispatch.loader import Loader
-from monai_trt.dispatch.pool import NewFailure, Pool
+from monai_trt.dispatch.pool import Answer, Pool
 from monai_trt.errors import ArgumentError, NeedsPyTorch, OptionError, ShapeError, TrtCompileError
 from monai_trt.model.eager import is_bypassed
 from monai_trt.model.members import HOOK_ATTRIBUTE
@@ -22,7 +24,6 @@ from monai_trt.options import Options
 from monai_trt.reporting import Log, Status
 from monai_trt.runtime.engine import Engine
 from monai_trt.runtime.overflow import OverflowWatch
-from monai_trt.runtime.runner import Runner
 
 
 class Hook:
@@ -41,7 +42,7 @@ class Hook:
         self._loader = Loader(self.module, self.original, self.options, Store(self.base_path), self._log, self._status)
         self._pool = Pool(self._loader)
         self._overflow = OverflowWatch()
-        self._lock = threading.RLock()
+        self._lock = Lock()  # of the status, and never held for long
         self._attached = True
 
     def attach(self) -> None:
@@ -80,7 +81,7 @@ class Hook:
 
     @property
     def engine(self) -> Engine | None:
-        return self._pool.runners[0].engine if self._pool.runners else None
+        return next((runner.engine for runner in self._pool.shelf.runners), None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         traced = torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing()
@@ -88,34 +89,32 @@ class Hook:
             return regroup(self.original(*args, **kwargs), self.options)
         if is_bypassed() or not self._attached:
             return self.original(*args, **kwargs)
+        try:
+            return regroup(self._run_engine(args, kwargs), self.options)
+        except (NeedsPyTorch, TrtCompileError) as cause:
+            failed = self._leave_to_pytorch(cause)
+        if failed:
+            self._prepare_parts(failed)
+            load_all(self.module)
         with self._lock:
-            try:
-                return regroup(self._run_engine(args, kwargs), self.options)
-            except (NeedsPyTorch, TrtCompileError) as cause:
-                failed = self._leave_to_pytorch(cause)
-            if failed:
-                self._prepare_parts(failed)
-                load_all(self.module)
             self._status.fallback_calls += 1
-            self._pool.note_pytorch_call()
         return regroup(self.original(*args, **kwargs), self.options)
 
-    def select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Runner]:
-        """All that is checked before an engine runs."""
+    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
         require_plain_execution()
-        call = self._pool.read(args, kwargs)
-        require_plain_inputs(call.leaves)
-        return call, self._pool.runner(call)
+        return self._pool.answer(args, kwargs)
 
     def _run_engine(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, runner = self.select(args, kwargs)
-        tensors = runner.compute(call)
-        if runner.plan.manifest.precision in ("fp16", "bf16") and self._overflow.submit(tensors):
-            self._warn_of_overflow()
-        self._loader.save_runtime_cache(runner)
-        result = runner.finish(call, tensors, self._pool.snapshot.parameters)
-        self._status.state, self._status.reason = "engine", None
-        self._status.engine_calls += 1
+        call, runner, tensors, parameters = self.answer(args, kwargs)
+        result = runner.finish(call, tensors, parameters)
+        manifest, status = runner.plan.manifest, self._status
+        with runner.lock:
+            self._loader.save_runtime_cache(runner)
+        with self._lock:
+            status.state, status.reason, status.precision = "engine", None, manifest.precision
+            status.engine_calls += 1
+            if manifest.precision in ("fp16", "bf16") and self._overflow.submit(tensors[: len(manifest.outputs)]):
+                self._warn_of_overflow()
         return result
 
     def _leave_to_pytorch(self, cause: NeedsPyTorch | TrtCompileError) -> Call | None:
@@ -124,7 +123,7 @@ class Hook:
         if isinstance(cause, OptionError) or not (self.options.fallback or isinstance(cause, NeedsPyTorch)):
             raise cause
         self._status.state = "fallback"
-        topic = ShapeError if isinstance(cause, ShapeError) else None
+        topic = type(cause) if isinstance(cause, ShapeError | Unmet) else None
         self._log.warn_once(f"PyTorch runs {type(self.module).__name__}. {cause}", topic)
         if isinstance(cause, ArgumentError):
             self._hook_parts()
@@ -151,30 +150,27 @@ class Hook:
 
     def prepare(self, call: Call) -> None:
         """Makes sure of a plan for the call, and leaves no engine in memory."""
-        with self._lock, call.autocast(), torch.no_grad():
+        with call.autocast(), torch.no_grad():
             try:
-                return self._pool.prepare(self._pool.read(*call.arguments(call.given)))
+                return self._pool.prepare(*call.arguments(call.given))
             except (NeedsPyTorch, TrtCompileError) as cause:
                 failed = self._leave_to_pytorch(cause)
             if failed:
                 self._prepare_parts(failed)
 
     def load_prepared(self) -> None:
-        with self._lock:
-            try:
-                self._pool.load_prepared()
-            except TrtCompileError as cause:
-                self._leave_to_pytorch(cause)
-            if self._status.state == "pending" and self._pool.runners:
-                self._status.state = "engine"
+        try:
+            self._pool.load_prepared()
+        except TrtCompileError as cause:
+            self._leave_to_pytorch(cause)
+        if self._status.state == "pending" and self.engine:
+            self._status.state = "engine"
 
     def unload(self) -> None:
-        with self._lock:
-            self._pool.unload()
+        self._pool.unload()
 
     def release(self) -> None:
-        with self._lock:
-            self._pool.release()
+        self._pool.release()
 
     def status(self, name: str) -> Status:
         with self._lock:

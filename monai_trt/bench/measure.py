@@ -14,7 +14,7 @@ import torch
 from monai_trt import status
 from monai_trt.bench.runners import IN_PYTORCH, RUNNERS, Run, Unavailable, ours, unsplit
 from monai_trt.bench.workloads import Setting, Work, make_work
-from monai_trt.diagnostics.measuring import checks_of, layer_times, relative_error, without_tf32
+from monai_trt.diagnostics.measuring import bare_engine, layer_times, relative_error, without_tf32
 from monai_trt.reporting import Announcement
 from monai_trt.torch_internals import tree_leaves, tree_map_only
 
@@ -60,10 +60,17 @@ def warm_start(name: str, setting: Setting, folder: Path) -> Generator[Any, None
     if any(record.builds or not record.engine_calls for record in status(work.network)):
         raise RuntimeError(f"The warm start of {name} did not load a plan: {status(work.network)}")
     with torch.autocast("cuda", enabled=setting.device.type == "cuda"):
-        checks = checks_of(work.network, work.inputs)
-        guards = [_seconds(checks) for _ in range(200)]
+        guards = _extra_seconds(lambda: work.network(**work.inputs), bare_engine(work.network, work.inputs), setting)
         layers = layer_times(work.network, work.inputs) if setting.profile else None
-    yield seconds, 1000 * statistics.median(guards), layers
+    yield seconds, 1000 * guards, layers
+
+
+def _extra_seconds(slower: Run, faster: Run, setting: Setting) -> float:
+    """They take turns, so that a drifting clock rate meets both alike."""
+    differences, deadline = [], time.perf_counter() + 2 * _SECONDS
+    while len(differences) < 2 * _LEAST_CALLS or time.perf_counter() < deadline:
+        differences.append(_seconds(slower, setting) - _seconds(faster, setting))
+    return statistics.median(differences)
 
 
 def _attempt(result: Result, function: Callable[..., Any], *args: Any) -> Any:

@@ -14,7 +14,7 @@ from monai_trt.graph.naming import module_of, origin_of
 from monai_trt.graph.precision import Precision, products
 
 _SHARE_OF_WORK = 1 / 3
-_BEYOND_ROUNDING = 0.3
+BEYOND_ROUNDING = 0.3
 
 
 def repairs(graph: ir.Graph, missed: str, error: float, module: nn.Module, call: Call) -> Iterator[Precision]:
@@ -26,7 +26,7 @@ def repairs(graph: ir.Graph, missed: str, error: float, module: nn.Module, call:
     kept = frozenset(origin_of(node) for node in nodes if module_of(node) in modules)
     if kept:
         yield Precision(missed, kept)
-    elif _BEYOND_ROUNDING < error < math.inf:
+    elif BEYOND_ROUNDING < error < math.inf:
         return
     if missed in ("fp16", "bf16"):
         if math.isfinite(error):

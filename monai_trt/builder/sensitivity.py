@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from monai_trt.builder.verify import relative_error
+from monai_trt.builder.agreement import relative_error
 from monai_trt.call import tree
 from monai_trt.call.signature import Call
 from monai_trt.export.adapters import adapt

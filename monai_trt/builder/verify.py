@@ -2,106 +2,115 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from monai.data import MetaTensor
-from torch import nn
 
+from monai_trt.builder.agreement import are_labels, label_fault, relative_error
+from monai_trt.builder.reference import Referee, Reference
 from monai_trt.call import tree
 from monai_trt.call.conditions import Conditions
 from monai_trt.call.ranges import named_shapes
+from monai_trt.call.scales import Scales
 from monai_trt.call.signature import Call
 from monai_trt.errors import ReferenceMemoryError, ToleranceError, VerifyError
-from monai_trt.export.adapters import adapt
-from monai_trt.model.replica import in_float32, make_replica
-from monai_trt.plan.manifest import Manifest, Output
-from monai_trt.torch_internals import is_out_of_memory
+from monai_trt.plan.manifest import Manifest
+from monai_trt.runtime.overflow import are_finite
+from monai_trt.runtime.runner import Runner, scales_of
 
-TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2, "bf16": 5e-2}
-_PRECISION_OF = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-_CHUNK = 2**24  # elements compared at a time, which bounds the memory that comparing takes
+_TIE = 4  # tolerances, of a value or of the typical one, by which a single value may be off
 
 
-@dataclass(frozen=True)
-class Reference:
-    """What PyTorch answers, and how close an engine must come."""
-
-    returns: tree.Tree
-    tensors: list[torch.Tensor]  # in the order of a plan's outputs
-    tolerance: float
-    exact: bool  # from an fp32 copy, whose dtypes are not the caller's
-
-
-def run_reference(
-    module: nn.Module, forward: Any, call: Call, outputs: tuple[Output, ...], precision: str, tolerance: float | None
-) -> Reference:
-    own = _reference_tolerance(module, call)
-    exact = tolerance is not None and tolerance < own and own > TOLERANCES["fp32"]
-    written = [output.written_to for output in outputs if output.written_to is not None]
-    try:
-        with torch.no_grad(), call.autocast(not exact), without_tf32() if exact else nullcontext():
-            leaves = [leaf.clone() if index in written else leaf for index, leaf in enumerate(call.given)]
-            if exact:
-                leaves = [in_float32(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-                forward = adapt(make_replica(module, in_float32)).forward
-            args, kwargs = call.arguments(leaves)
-            flatten = tree.Flattener()
-            returns = flatten(forward(*args, **kwargs))
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
+def verified(runner: Runner, call: Call, referee: Referee, reference: Reference | None = None) -> Runner:
+    """Compares an engine with PyTorch, and gives it with that in its manifest. Raises VerifyError for a miss."""
+    manifest, scales = runner.plan.manifest, scales_of(call)
+    reference = reference or referee.run(call, manifest)
+    is_new = manifest.error is None or (manifest.provisional and is_telling(call, scales))
+    errors = [manifest.error or 0.0]
+    for other in other_calls(call, manifest.conditions) if is_new else ():
+        try:
+            expected = referee.run(other, manifest)
+        except ReferenceMemoryError:
             raise
-        raise ReferenceMemoryError(
-            "PyTorch ran out of memory computing the reference, so the engine is not verified. "
-            "Free some memory, use a smaller input, or set verify=False to trust the engine unchecked."
-        ) from None
-    tensors = [*flatten.leaves, *(leaves[index] for index in written)]
-    return Reference(returns, tensors, tolerance or max(own, TOLERANCES[precision]), exact)
+        except Exception as error:
+            raise VerifyError(f"PyTorch fails at a second shape or value: {error}") from error
+        errors.append(_judge(manifest, runner.compute(other), other, referee, expected))
+    actual = runner.compute(call)
+    error = _judge(manifest, actual, call, referee, reference)
+    headrooms = [headroom for headroom in (reference.headroom, manifest.headroom) if headroom is not None]
+    headroom = min(headrooms) if headrooms and manifest.precision == "fp16" else None
+    slack = reference.tolerance / error if error else math.inf
+    return runner.with_manifest(
+        error=max(error, *errors),
+        provisional=(is_new or manifest.provisional) and not is_telling(call, scales),
+        scales=manifest.scales.after_pass(scales, slack, math.inf if headroom is None else headroom),
+        headroom=headroom,
+        gives_non_finite=manifest.gives_non_finite or not are_finite(actual),
+    )
 
 
-def _reference_tolerance(module: nn.Module, call: Call) -> float:
-    dtypes = {call.family.autocast, *(kind.dtype for kind in call.family.leaves if kind)}
-    dtypes.update(parameter.dtype for parameter in module.parameters())
-    precisions = ["fp32", *(name for dtype, name in _PRECISION_OF.items() if dtype in dtypes)]
-    if call.family.device.type == "cuda" and any(switch.fp32_precision == "tf32" for switch in _tf32_switches()):
-        precisions.append("tf32")
-    return max(TOLERANCES[name] for name in precisions)
-
-
-def _tf32_switches() -> tuple[Any, ...]:
-    cudnn: Any = torch.backends.cudnn
-    return cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    switches = [switch for switch in _tf32_switches() if switch.fp32_precision == "tf32"]
+def _judge(manifest: Manifest, actual: list[torch.Tensor], call: Call, referee: Referee, reference: Reference) -> float:
+    """The error against the first of PyTorch's answers that the engine meets."""
     try:
-        for switch in switches:
-            switch.fp32_precision = "ieee"
-        yield
-    finally:
-        for switch in switches:
-            switch.fp32_precision = "tf32"
+        return _compare(manifest, actual, reference)
+    except ToleranceError as error:
+        miss = error
+    # If labels differ only at near ties, PyTorch gives the engine's once its values are nudged towards the engine's.
+    ours = dict(zip(manifest.decisions, actual[len(manifest.outputs) :], strict=True))
+    steer = partial(_nudged, ours, reference.tolerance)
+    # And where autocast itself is off, an engine may side with fp32.
+    for exact in [False] * bool(ours) + [True] * (referee.is_coarse(call) and not reference.exact):
+        with suppress(ToleranceError, ReferenceMemoryError):
+            return _compare(manifest, actual, referee.run(call, manifest, exact, steer))
+    raise miss
 
 
-def compare(manifest: Manifest, actual: list[torch.Tensor], reference: Reference) -> float:
-    """The largest error. Raises VerifyError for a miss."""
-    ours, theirs = list(tree.paths(manifest.returns)), list(tree.paths(reference.returns))
+def _nudged(ours: dict[str, torch.Tensor], tolerance: float, site: str, theirs: torch.Tensor) -> torch.Tensor:
+    theirs = theirs.as_subclass(torch.Tensor)
+    if ours[site].shape != theirs.shape:
+        return theirs
+    sizes = theirs.nan_to_num(0, 0, 0).abs_()
+    bound = sizes.clamp_(min=sizes.norm() / math.sqrt(max(sizes.numel(), 1))).mul_(_TIE * tolerance)
+    return ours[site].to(theirs.device).clamp(theirs - bound, theirs + bound)
+
+
+def _compare(manifest: Manifest, actual: list[torch.Tensor], reference: Reference) -> float:
+    """The largest error of the values. Labels pass or fail."""
+    errors = []
+    for site, got in zip(manifest.decisions, actual[len(manifest.outputs) :], strict=True):
+        if (expected := reference.decisions.get(site)) is not None and expected.shape == got.shape:
+            errors.append(_error(manifest, f"the values before {site.split(':')[-3]}", got, expected, reference))
+    is_explained = 0 < len(manifest.decisions) == len(errors)
+    for name, got, expected in _pairs(manifest, actual, reference):
+        if not are_labels(got, expected):
+            errors.append(_error(manifest, name, got, expected, reference))
+        elif fault := label_fault(got, expected, reference.tolerance, is_explained):
+            share = float((got != expected.to(got.device)).count_nonzero()) / got.numel()
+            raise _miss(manifest, name, fault, share)
+    return max(errors, default=0.0)
+
+
+def _pairs(
+    manifest: Manifest, actual: list[torch.Tensor], reference: Reference
+) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+    """Each output's name and its two tensors, which agree in all but their values."""
     if _outline(manifest.returns) != _outline(reference.returns):
         raise VerifyError("The engine returns another structure than PyTorch: forward() differs when it is traced.")
     checks = [
         ("".join(f"[{key}]" for key in path), index, other)
-        for (path, index), (_, other) in zip(ours, theirs, strict=True)
+        for (path, index), (_, other) in zip(tree.paths(manifest.returns), tree.paths(reference.returns), strict=True)
     ]
     writes = [output.written_to for output in manifest.outputs if output.written_to is not None]
     checks += [(f" written into input {index}", back, back) for back, index in enumerate(writes, -len(writes))]
-
-    largest = 0.0
     for where, index, other in checks:
-        output, got, expected = manifest.outputs[index], actual[index], reference.tensors[other]
+        output, got, expected = (
+            manifest.outputs[index],
+            actual[: len(manifest.outputs)][index],
+            reference.tensors[other],
+        )
         name = f"{output.name} (the result{where})"
         if got.shape != expected.shape or (not reference.exact and got.dtype != expected.dtype):
             raise VerifyError(
@@ -110,18 +119,23 @@ def compare(manifest: Manifest, actual: list[torch.Tensor], reference: Reference
             )
         if output.written_to is None and (output.metadata_of is not None) != isinstance(expected, MetaTensor):
             raise VerifyError(f"{name} is a MetaTensor on one side only. Pass plain tensors, with x.as_tensor().")
-        error = relative_error(got, expected)
-        if not error <= reference.tolerance:
-            size = f"error {error:.3g}" if math.isfinite(error) else f"error {error} (NaN or infinite values)"
-            finer = "" if manifest.precision == "fp32" else "a finer precision such as 'fp32', "
-            raise ToleranceError(
-                f"The {manifest.precision} engine misses PyTorch on {name}: {size}, "
-                f"tolerance {reference.tolerance:.3g}. "
-                f"Try {finer}a larger tolerance if that error is acceptable, or hooking submodules instead.",
-                error,
-            )
-        largest = max(largest, error)
-    return largest
+        yield name, got, expected.as_subclass(torch.Tensor)
+
+
+def _error(manifest: Manifest, name: str, got: torch.Tensor, expected: torch.Tensor, reference: Reference) -> float:
+    if (error := relative_error(got, expected)) <= reference.tolerance:
+        return error
+    size = f"error {error:.3g}" if math.isfinite(error) else f"error {error} (NaN or infinite values)"
+    raise _miss(manifest, name, f"{size}, tolerance {reference.tolerance:.3g}", error)
+
+
+def _miss(manifest: Manifest, name: str, fault: str, error: float) -> ToleranceError:
+    finer = "" if manifest.precision == "fp32" else "a finer precision such as 'fp32', "
+    return ToleranceError(
+        f"The {manifest.precision} engine misses PyTorch on {name}: {fault}. "
+        f"Try {finer}a larger tolerance if that error is acceptable, or hooking submodules instead.",
+        error,
+    )
 
 
 def _outline(node: tree.Tree) -> Any:
@@ -130,28 +144,9 @@ def _outline(node: tree.Tree) -> Any:
     return None if isinstance(node, tree.Leaf) or node.kind is torch.dtype else repr(node)
 
 
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """Relative L2 error, or absolute if `expected` is all zero. Non-finite values must be the same on both sides."""
-    difference = norm = 0.0
-    expected = expected.as_subclass(torch.Tensor).detach()
-    for got, wanted in zip(actual.reshape(-1).split(_CHUNK), expected.reshape(-1).split(_CHUNK), strict=True):
-        got, wanted = got.double(), wanted.to(got.device, got.dtype).double()
-        same = (got == wanted) | (got.isnan() & wanted.isnan())
-        difference += float((got - wanted).masked_fill_(same, 0).square_().sum())
-        norm += float(wanted.nan_to_num(0, 0, 0).square_().sum())
-    return math.sqrt(difference / norm if norm else difference)
-
-
-def is_telling(call: Call) -> bool:
+def is_telling(call: Call, scales: Scales) -> bool:
     """False for a window of air, or one of NaN: agreeing on it says little about an engine."""
-    if call.lead is None:
-        return True
-    image = call.leaves[call.lead].detach()
-    rows = image.flatten(2) if image.ndim > 2 and image.shape[2:].numel() > 1 else image.reshape(1, -1)
-    if rows.shape[-1] < 2 or not rows.numel():
-        return True
-    low, high = rows.aminmax(dim=-1)
-    return bool((low != high).any() & ~low.isnan().any())
+    return call.lead is None or math.prod(call.shapes[call.lead]) < 2 or f"{call.names[call.lead]}.1/spread" in scales
 
 
 def other_calls(call: Call, conditions: Conditions) -> Iterator[Call]:

@@ -60,6 +60,7 @@ def family_prefix(weights: str, family: Family, options: Options, environment: d
 
 
 def plan_key(prefix: str, manifest: Manifest) -> str:
-    """Plans of one family differ in the shapes and floats that they admit, and in the code that they traced."""
-    details = json.dumps([vars(manifest.conditions), manifest.sources], sort_keys=True)
+    """Plans of one family differ in the shapes and floats that they admit, the code that they traced, and repairs."""
+    traits = [vars(manifest.conditions), manifest.sources, manifest.precision, manifest.fp32_layers]
+    details = json.dumps(traits, sort_keys=True)
     return prefix + xxhash.xxh32_hexdigest(details.encode())

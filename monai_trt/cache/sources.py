@@ -1,102 +1,109 @@
-"""The user's code that a trace ran, and the variables outside the module that it could read."""
+"""What a trace depended on outside the module: the user's files and variables, and the functions of libraries.
 
+A source is named "module" for a file, "module:name" for a global and ":path" for a closure's variable.
+"""
+
+import dis
 import importlib.util
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import xxhash
 
+from monai_trt.cache.recording import Recording, is_machinery
 from monai_trt.model.contents import Contents
 from monai_trt.model.members import is_library
+from monai_trt.model.reads import Reads
+from monai_trt.model.watch import Watch
 
-# torch's tracing runs these, and their caches make what runs differ from one trace to the next.
-_MACHINERY = sys.stdlib_module_names | {"sympy", "mpmath", "typing_extensions", "optree", "einops"}
+Namespaces = dict[str, dict[str, Any]]
 
 
 class Sources:
-    """Digests are named "module" for a file, "module:name" for a global and ":path" for a closure's variable."""
+    def __init__(self, contents: Contents, namespaces: Namespaces) -> None:
+        """`namespaces` keeps those that traces ran in, since not all are found by their names."""
+        self._contents, self._namespaces = contents, namespaces
 
-    def __init__(self, contents: Contents) -> None:
-        self._closures = contents.closures
-        self._namespaces = dict(contents.namespaces)
-        self._ran: dict[CodeType, str] = {}
+    def used_by(self, recording: Recording) -> list[str]:
+        self._namespaces.update(recording.namespaces)
+        sources = {"torch:Tensor", *(f":{path}" for path in self._contents.closures)}
+        for code, module in recording.ran.items():
+            sources.update(() if is_machinery(module) else (module,), self._used_by(code, module))
+        return sorted(sources)
 
-    @contextmanager
-    def recording(self) -> Iterator[set[str]]:
-        """Gives the names that the recorded code mentions."""
+    def digests(self, sources: list[str]) -> dict[str, str]:
+        return {source: self._digest(source) for source in sources}
 
-        def on_call(frame: FrameType, *_: Any) -> None:
-            name = frame.f_globals.get("__name__")
-            if name not in ignored and frame.f_code not in self._ran:
-                if _is_machinery(name):
-                    ignored.add(name)
-                elif _called_by_model(frame):
-                    self._ran[frame.f_code] = str(name)
-                    self._namespaces[str(name)] = frame.f_globals
-                    mentioned.update(frame.f_code.co_names)
+    def changed(self, digests: dict[str, str]) -> list[str]:
+        return [source for source, digest in digests.items() if self.counts(source) and self._digest(source) != digest]
 
-        ignored: set[str | None] = set()
-        mentioned: set[str] = set()
-        previous = sys.gettrace()
-        sys.settrace(on_call)
-        try:
-            yield mentioned
-        finally:
-            sys.settrace(previous)
+    def counts(self, source: str) -> bool:
+        """Nobody has patched a library's module that is not even imported."""
+        return not is_library(module := source.partition(":")[0]) or module in sys.modules
 
-    def digests(self) -> dict[str, str]:
-        names = {f":{path}" for path in self._closures}
-        for code, module in self._ran.items():
-            names.add(module)
-            if "site-packages" not in code.co_filename:  # an installed package's globals are its caches
-                names.update(self._globals(module, code.co_names))
-        return {name: self._digest(name) for name in sorted(names)}
+    def variable(self, source: str, watch: Watch | None = None) -> Contents:
+        module, _, name = source.partition(":")
+        if module:
+            if watch:
+                watch.entries(self._namespace(module), [name])
+            value = self._namespace(module).get(name)
+        else:
+            if (cell := self._contents.closures.get(name)) and watch:
+                watch.references(cell)
+            value = cell and cell.cell_contents
+        return Contents(_own_name(value) or value, Reads(self._contents.reads.names), watch)
 
-    def still(self, digests: dict[str, str]) -> dict[str, str]:
-        """Those of `digests` that hold now."""
-        return {name: digest for name, digest in digests.items() if self._digest(name) == digest}
+    def _used_by(self, code: CodeType, module: str) -> Iterator[str]:
+        is_installed = is_machinery(module) or "site-packages" in code.co_filename
+        for step in dis.get_instructions(code):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                yield from self._globals(module, {step.argval}, code, is_installed, ())
+            elif step.opname == "IMPORT_NAME" and not is_machinery(module):
+                yield from self._globals(step.argval, set(code.co_names), code, is_machinery(step.argval), ())
 
-    def _globals(self, module: str, names: tuple[str, ...], seen: tuple[str, ...] = ()) -> Iterator[str]:
+    def _globals(
+        self, module: str, names: set[str], code: CodeType, is_installed: bool, seen: tuple[str, ...]
+    ) -> Iterator[str]:
+        """An installed package's globals are its caches, so only its functions count."""
+        if module in seen or module.startswith("torch._") or (is_machinery(module) and not is_library(module)):
+            return
         namespace = self._namespace(module)
         for name in names & namespace.keys():
-            value = namespace[name]
-            yield f"{module}:{name}"
-            if isinstance(value, ModuleType) and not _is_machinery(value.__name__) and value.__name__ not in seen:
-                self._namespaces[value.__name__] = vars(value)
-                yield from self._globals(value.__name__, names, (*seen, module))  # as in `settings.SCALE`
+            if not isinstance(value := namespace[name], ModuleType):
+                if not is_installed or (callable(value) and not isinstance(value, type)):
+                    yield f"{module}:{name}"
+                continue
+            if not is_installed:
+                yield f"{module}:{name}"
+            if not is_machinery(inner := value.__name__):
+                self._namespaces[inner] = vars(value)
+            is_package = is_machinery(inner) or "site-packages" in (vars(value).get("__file__") or "")
+            yield from self._globals(inner, set(code.co_names), code, is_package, (*seen, module))  # `settings.SCALE`
 
     def _namespace(self, module: str) -> dict[str, Any]:
-        return self._namespaces.get(module) or getattr(sys.modules.get(module), "__dict__", {})
+        known = self._contents.namespaces.get(module) or self._namespaces.get(module)
+        return known or getattr(sys.modules.get(module), "__dict__", {})
 
     def _digest(self, source: str) -> str:
-        module, _, name = source.partition(":")
-        if name:
-            return Contents((self._namespace(module) if module else self._closures).get(name)).digest()
+        if is_variable(source):
+            return self.variable(source).digest()
         try:
-            file = self._namespace(module).get("__file__") or getattr(importlib.util.find_spec(module), "origin", "")
+            file = self._namespace(source).get("__file__") or getattr(importlib.util.find_spec(source), "origin", "")
             return xxhash.xxh3_128_hexdigest(Path(file).read_bytes())
         except (ImportError, OSError, TypeError, ValueError):  # a notebook, whose code is in the module's outline
             return ""
 
 
-def _is_machinery(module: str | None) -> bool:
-    if not module or module.startswith("namedtuple_"):  # code that Python generated
-        return True
-    return is_library(module) or module.partition(".")[0] in _MACHINERY
+def is_variable(source: str) -> bool:
+    return ":" in source
 
 
-def _called_by_model(frame: FrameType) -> bool:
-    """False for code that an import, a log handler or the garbage collector ran in the middle of the trace."""
-    caller: FrameType | None = frame
-    while caller is not None and not caller.f_globals.get("__name__", "").startswith("monai_trt.export"):
-        if caller.f_code.co_name in ("<module>", "__del__") or caller.f_globals.get("__name__") in (
-            "logging",
-            "warnings",
-        ):
-            return False
-        caller = caller.f_back
-    return True
+def _own_name(value: Any) -> str | None:
+    """Of a library's own function, which torch may wrap when more of it is imported."""
+    if isinstance(value, FunctionType) and is_library(value.__globals__.get("__name__")):
+        wrapped = getattr(value, "__wrapped__", None)
+        return _own_name(wrapped) if wrapped else f"{value.__module__}.{value.__qualname__}.{value.__name__}"
+    return f"{value.__module__}.{value.__qualname__}" if isinstance(value, BuiltinFunctionType) else None

@@ -7,23 +7,25 @@ import torch
 from torch import nn
 
 from monai_trt.backends import choose_backend
-from monai_trt.builder.verify import relative_error, without_tf32
+from monai_trt.builder.agreement import relative_error
+from monai_trt.builder.reference import without_tf32
 from monai_trt.export.quiet import quiet
 from monai_trt.hook import hooks_under
 from monai_trt.reporting import Log
 from monai_trt.torch_internals import tree_leaves
 
-__all__ = ["checks_of", "layer_times", "plain_engine", "relative_error", "without_tf32"]
+__all__ = ["bare_engine", "layer_times", "plain_engine", "relative_error", "without_tf32"]
 
 
-def checks_of(model: nn.Module, inputs: dict[str, Any]) -> Callable[[], object]:
-    """Runs all that a hooked model checks before its engine runs."""
-    hook = hooks_under(model)[""]
-    return lambda: hook.select((), inputs)
+def bare_engine(model: nn.Module, inputs: dict[str, Any]) -> Callable[[], object]:
+    """Runs a hooked model's engine without any of the checks of a call."""
+    call, runner, *_ = hooks_under(model)[""].answer((), inputs)
+    feeds = runner.inputs(call)
+    return lambda: runner.engine(feeds, 0)
 
 
 def layer_times(model: nn.Module, inputs: dict[str, Any]) -> list[tuple[str, float]]:
-    call, runner = hooks_under(model)[""].select((), inputs)
+    call, runner, *_ = hooks_under(model)[""].answer((), inputs)
     return runner.engine.layer_times(runner.inputs(call), 0)
 
 

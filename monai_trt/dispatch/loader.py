@@ -1,4 +1,4 @@
-"""The slow path: a plan from the cache, or else from the builder and into the cache."""
+"""The slow steps: plans from the cache, and from the builder into the cache."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -11,13 +11,16 @@ from torch import nn
 from monai_trt.backends import Backend, choose_backend
 from monai_trt.builder.builder import Builder
 from monai_trt.builder.exclusive import exclusive
-from monai_trt.builder.verify import is_telling
+from monai_trt.builder.reference import Referee
+from monai_trt.builder.verify import verified
 from monai_trt.cache.key import family_prefix, library_versions, plan_key
-from monai_trt.cache.sources import Sources
+from monai_trt.cache.recording import Recording
+from monai_trt.cache.sources import Namespaces
 from monai_trt.cache.store import Entry, Store
 from monai_trt.call.signature import Call, Family
-from monai_trt.dispatch.guards import Snapshot
-from monai_trt.errors import BuildError, ReferenceMemoryError, RunError, VerifyError
+from monai_trt.dispatch.snapshot import Changed, Inventory
+from monai_trt.dispatch.witness import Witness
+from monai_trt.errors import BuildError, RunError, ToleranceError, VerifyError
 from monai_trt.model.eager import bypass_hooks
 from monai_trt.options import Options
 from monai_trt.plan.plan import Plan
@@ -35,30 +38,45 @@ class Loader:
     store: Store
     log: Log
     status: Status
+    namespaces: Namespaces = field(default_factory=dict)
     _refuted: set[Path] = field(default_factory=set)
 
     def backend(self, family: Family) -> Backend:
         return choose_backend(self.options.backend, family.device)
 
-    def runner(self, call: Call, snapshot: Snapshot) -> Runner:
-        if runner := self._from_cache(call, snapshot):
-            return runner
+    def stored(self, call: Call, inventory: Inventory) -> Iterator[Plan]:
+        for entry, manifest in self.store.find(self._prefix(call, inventory), self.options.timestamp):
+            is_refuted = manifest.provisional and entry.path in self._refuted
+            if not is_refuted and manifest.conditions.admit(call) and inventory.admits(manifest, self.namespaces):
+                assumed = inventory.assumptions(manifest.reads, manifest.sources)
+                yield Plan(call.family, call.names, manifest, entry.path, assumed)
+
+    def build(self, call: Call, inventory: Inventory, tried: list[Plan], miss: ToleranceError | None = None) -> Runner:
         with exclusive(), self.store.locked() as folder:
-            if runner := self._from_cache(call, snapshot):  # built while we waited
-                return runner
+            if {plan.data for plan in self.stored(call, inventory)} - {plan.data for plan in tried}:
+                raise Changed  # it was built while we waited
             with bypass_hooks():
-                runner = self._builder(call).build(call, Sources(snapshot.contents))
-            runner = self._saved(runner.with_manifest(environment=self._environment(call)), call, snapshot, folder)
+                runner = self._built(call, inventory, miss)
+            runner = self._saved(runner, self._prefix(call, inventory), folder)
         self.status.builds += 1
         self._note(runner.plan)
         return runner
 
-    def plan(self, call: Call, snapshot: Snapshot) -> Plan:
+    def plan(self, call: Call, inventory: Inventory) -> Plan:
         """Leaves no engine in memory."""
-        if (plan := next(self._stored(call, snapshot), None)) is None:
-            return self.runner(call, snapshot).plan
+        if (plan := next(self.stored(call, inventory), None)) is None:
+            return self.build(call, inventory, []).plan
         self._note_load(plan)
         return plan
+
+    def try_to_load(self, plan: Plan) -> Runner | None:
+        try:
+            runner = self.load(plan)
+        except (BuildError, RunError) as error:
+            self.log.info(f"{plan.data!s} does not load here: {error}")
+            return None
+        self._note_load(plan)
+        return runner
 
     def load(self, plan: Plan) -> Runner:
         data, runtime_cache = plan.data, None
@@ -75,58 +93,58 @@ class Loader:
             self.store.save_runtime_cache(Entry(runner.plan.data), runtime_cache, folder)
 
     def confirm(self, runner: Runner, call: Call) -> Runner:
-        """Repeats a provisional check, if this input is varied."""
-        if not is_telling(call):
-            return runner
-        path = runner.plan.data
-        try:
-            with bypass_hooks():
-                runner = self._builder(call).check(runner, call)
-        except VerifyError as error:
-            if isinstance(path, Path) and not isinstance(error, ReferenceMemoryError):
-                self._refuted.add(path)  # in a read-only folder, the file stays
-                Entry(path).remove()
-            raise
-        if isinstance(path, Path):
-            self.store.update(Entry(path), runner.plan.manifest)
+        """Verifies an engine on a further input."""
+        self.log.info("Comparing the engine with PyTorch on an input of another scale")
+        with exclusive(), bypass_hooks():
+            runner = verified(runner, call, self._referee(self.module, call))
+        self.update(runner.plan)
         self._note(runner.plan)
         return runner
 
-    def _builder(self, call: Call) -> Builder:
-        return Builder(self.module, self.forward, self.options, self.backend(call.family), self.log)
+    def update(self, plan: Plan) -> None:
+        if isinstance(plan.data, Path):
+            self.store.update(Entry(plan.data), plan.manifest)
+
+    def refute(self, plan: Plan) -> None:
+        if isinstance(plan.data, Path):
+            self._refuted.add(plan.data)  # in a read-only folder, the file stays
+            Entry(plan.data).remove()
+
+    def _built(self, call: Call, inventory: Inventory, miss: ToleranceError | None) -> Runner:
+        shape = () if call.lead is None else tuple(call.shapes[call.lead])
+        self.log.announce("export", f"Exporting {type(self.module).__name__} for shape {shape}")
+        replica, recording = inventory.frozen_replica(), Recording()
+        builder = Builder(replica, self._referee(replica, call), self.options, self.backend(call.family), self.log)
+        probed = builder.probe(call, recording)
+        witness, reference = Witness(inventory, recording, self.namespaces), None
+        if self.options.verify:  # before the export, so that an error of the model's own comes first
+            with witness.running_forward():
+                reference = builder.referee.run(call, probed)
+        try:
+            runner = builder.build(call, probed, reference, miss)
+        except VerifyError:
+            witness.assumptions(lambda: builder.probe(call, Recording()))  # a change meanwhile would explain it
+            raise
+        assumed = witness.assumptions(lambda: builder.probe(call, Recording()))
+        runner = runner.with_manifest(environment=self._environment(call), sources=witness.digests, reads=witness.reads)
+        return replace(runner, plan=replace(runner.plan, assumptions=assumed))
+
+    def _referee(self, module: nn.Module, call: Call) -> Referee:
+        precision = self.backend(call.family).precision(self.options.precision)
+        return Referee(module, self.forward, precision, self.options.tolerance)
 
     def _environment(self, call: Call) -> dict[str, str]:
         return library_versions() | self.backend(call.family).environment()
 
-    def _prefix(self, call: Call, snapshot: Snapshot) -> str:
-        return family_prefix(snapshot.digest, call.family, self.options, self._environment(call))
+    def _prefix(self, call: Call, inventory: Inventory) -> str:
+        return family_prefix(inventory.digest, call.family, self.options, self._environment(call))
 
-    def _stored(self, call: Call, snapshot: Snapshot) -> Iterator[Plan]:
-        sources = Sources(snapshot.contents)
-        for entry, manifest in self.store.find(self._prefix(call, snapshot), self.options.timestamp):
-            if manifest.provisional and entry.path in self._refuted:
-                continue
-            if manifest.conditions.admit(call) and sources.still(manifest.sources) == manifest.sources:
-                yield Plan(call.family, call.names, manifest, entry.path)
-
-    def _from_cache(self, call: Call, snapshot: Snapshot) -> Runner | None:
-        for plan in self._stored(call, snapshot):
-            try:
-                runner = self.load(plan)
-            except (BuildError, RunError) as error:
-                self.log.info(f"{plan.data!s} does not load here: {error}")
-            else:
-                self._note_load(plan)
-                return runner
-        return None
-
-    def _saved(self, runner: Runner, call: Call, snapshot: Snapshot, folder: Path | None) -> Runner:
+    def _saved(self, runner: Runner, prefix: str, folder: Path | None) -> Runner:
         plan, problem = runner.plan, "no folder can be written"
         assert isinstance(plan.data, bytes)
         if folder is not None:
             try:
-                key = plan_key(self._prefix(call, snapshot), plan.manifest)
-                entry = self.store.save(folder, key, plan.manifest, plan.data)
+                entry = self.store.save(folder, plan_key(prefix, plan.manifest), plan.manifest, plan.data)
             except OSError as error:
                 problem = str(error)
             else:

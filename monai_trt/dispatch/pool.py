@@ -1,130 +1,230 @@
-"""The runners of one hooked module, for as long as its weights stay the same."""
+"""Which of a hooked module's runners answers a call. A warm call takes no lock that a build holds."""
 
 from collections.abc import Callable
-from copy import copy
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
+import torch
+
+from monai_trt.call.locks import Lock
 from monai_trt.call.ranges import check_range
+from monai_trt.call.scales import Scales, reaches
 from monai_trt.call.signature import Call, read_call, read_signature
-from monai_trt.dispatch.guards import Snapshot, require_inference, require_no_gradients
+from monai_trt.dispatch.admission import Admission, Unmet, cost
+from monai_trt.dispatch.failures import Failures
+from monai_trt.dispatch.guards import require_inference, require_no_gradients, require_plain_inputs
 from monai_trt.dispatch.loader import Loader
-from monai_trt.errors import NeedsPyTorch, OptionError, ReferenceMemoryError, TrtCompileError, VerifyError
+from monai_trt.dispatch.shelf import Shelf
+from monai_trt.dispatch.snapshot import Changed, Inventory, Snapshot
+from monai_trt.errors import NeedsPyTorch, OptionError, ReferenceMemoryError, RunError, TrtCompileError
+from monai_trt.model.weights import Weights
 from monai_trt.plan.plan import Plan
-from monai_trt.runtime.runner import Runner
+from monai_trt.runtime.beside import Beside
+from monai_trt.runtime.overflow import needs_a_second_look
+from monai_trt.runtime.runner import Runner, scales_of
 
-Made = TypeVar("Made", Plan, Runner)
+Made = TypeVar("Made")
+
+_ATTEMPTS = 4
+_RESTLESS = 3  # calls in a row that each met other attributes
 
 
-class NewFailure(NeedsPyTorch):
-    """With `fallback`, this call has just turned out to have no engine. The module's parts may have."""
-
-    def __init__(self, message: str, call: Call) -> None:
-        super().__init__(message)
-        self.call = call
+class Answer(NamedTuple):
+    call: Call
+    runner: Runner
+    tensors: list[torch.Tensor]
+    parameters: list[torch.Tensor]
 
 
 class Pool:
     def __init__(self, loader: Loader) -> None:
-        self.runners: list[Runner] = []  # the most recently used comes first
-        self._prepared: list[Plan] = []
+        self.shelf = Shelf(loader.options.max_engines, loader.log)
         self._loader, self._options = loader, loader.options
         self._signature = read_signature(loader.forward)
-        self._snapshot: Snapshot | None = None
-        self._harmless_training: tuple[bool, ...] = ()  # the modes that last passed the slow check
-        self._failures: dict[Any, Exception] = {}
+        self._slow = Lock()
+        self.release()
 
-    @property
-    def snapshot(self) -> Snapshot:
-        assert self._snapshot is not None
-        return self._snapshot
+    def release(self) -> None:
+        with self._slow:
+            self.shelf.keep(lambda _: False)
+            self._prepared: list[Plan] = []
+            self._snapshot: Snapshot | None = None
+            self._is_warm = False  # the last call found nothing in the way
+            self._harmless_training: tuple[bool, ...] = ()  # the modes that last passed the slow check
+            self._failures = Failures(self._options.fallback)
+            self._unmet: list[tuple[Snapshot, Any, Scales]] = []
+            self._changes = 0
 
-    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        """Checks the module, and drops the runners of any earlier weights."""
-        if self._snapshot is None or not self._snapshot.is_current():
-            self._renew((args, kwargs))
-        training = self.snapshot.training()
-        if training != self._harmless_training or self.snapshot.has_hooks():
-            require_inference(self._loader.module)
-            self._harmless_training = training
-        return read_call(self._signature, args, kwargs, self.snapshot.device, training)
+    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        return (self._is_warm and self._answer_at_once(args, kwargs)) or _settled(self._answer_with_care, args, kwargs)
 
-    def _renew(self, arguments: Any) -> None:
-        self.runners, self._prepared = [], []
-        require_inference(self._loader.module)  # these two spare a training loop a snapshot at every step
-        require_no_gradients(arguments)
-        old, self._snapshot = self._snapshot, Snapshot(self._loader.module)
-        same_structure = old is not None and old.structure == self._snapshot.structure
-        # New weights may pass verification, but they do not make the same code exportable.
-        self._failures = {
-            key: failure
-            for key, failure in self._failures.items()
-            if same_structure and not isinstance(failure, VerifyError)
-        }
-
-    def runner(self, call: Call) -> Runner:
-        runner = next((runner for runner in self.runners if runner.plan.serves(call)), None)
-        runner = runner or self._made(self._loader.runner, call)
-        if runner.plan.manifest.provisional:
-            try:
-                runner = self._loader.confirm(runner, call)
-            except ReferenceMemoryError:
-                raise
-            except VerifyError:  # a build on this input may repair the precision
-                self.runners = [other for other in self.runners if other is not runner]
-                runner = self._made(self._loader.runner, call)
-        self._put_first(runner)
-        return runner
-
-    def prepare(self, call: Call) -> None:
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Makes sure of a plan, which `load_prepared` then loads."""
-        if not any(plan.serves(call) for plan in self._plans()):
-            self._prepared.append(self._made(self._loader.plan, call))
+        with self._slow:
+            _settled(self._prepare, args, kwargs)
 
     def load_prepared(self) -> None:
-        while self._prepared:
-            self._put_first(runner := self._loader.load(self._prepared.pop()))
-            self._loader.save_runtime_cache(runner)
+        with self._slow:
+            while self._prepared:
+                self.shelf.put(runner := self._loader.load(self._prepared.pop()))
+                self._loader.save_runtime_cache(runner)
 
     def unload(self) -> None:
         """Frees the engines until `load_prepared`."""
-        self.runners, self._prepared = [], self._plans()
+        with self._slow:
+            self._prepared = self._plans()
+            self.shelf.keep(lambda _: False)
 
-    def release(self) -> None:
-        self._snapshot, self.runners, self._prepared, self._failures = None, [], [], {}
+    def _answer_at_once(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer | None:
+        """Starts the likely engine, and checks while it runs. If a check fails, nobody sees its outputs."""
+        if (snapshot := self._snapshot) is None:
+            return None
+        call = read_call(self._signature, args, kwargs, snapshot.device, self._harmless_training)
+        require_plain_inputs(call.leaves)
+        runners = self.shelf.serving(call, snapshot)
+        if len(runners) != 1 or (manifest := (runner := runners[0]).plan.manifest).scales.misses:
+            return None
+        with suppress(RunError), runner.lock:  # if it is no fault of a stale engine, it comes again
+            beside = Beside(call.family.device)
+            tensors = runner.compute(call)
+            with beside.stream():
+                is_same = snapshot.training() == call.family.training and not snapshot.has_hooks()
+                self._is_warm = is_same and snapshot.is_current()
+                is_right = self._is_warm and not manifest.scales.beyond(runner.scales(call))
+            if is_right and not needs_a_second_look(manifest, tensors):
+                self._changes = 0
+                self.shelf.touch(runner)
+                return Answer(call, runner, tensors, snapshot.parameters)
+        return None
 
-    def note_pytorch_call(self) -> None:
-        """In training mode a norm may update its statistics without touching their version counters."""
-        if self._snapshot and self._snapshot.training() and next(self._loader.module.buffers(), None) is not None:
-            self._snapshot.expire()
+    def _answer_with_care(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        snapshot, call = self._read(args, kwargs)
+        if not self.shelf.serving(call, snapshot):
+            self._require_hope(call, snapshot)
+        scales = scales_of(call)
+        runner = self._covering(call, scales, snapshot) or self._admit(call, scales)
+        tensors = runner.compute(call)
+        if needs_a_second_look(runner.plan.manifest, tensors):
+            runner = self._admit(call, scales, suspect=runner)
+            tensors = runner.compute(call)
+        self.shelf.touch(runner)
+        self._is_warm = not snapshot.has_hooks()
+        return Answer(call, runner, tensors, (self._snapshot or snapshot).parameters)
 
-    def _plans(self) -> list[Plan]:
-        return [*(runner.plan for runner in self.runners), *self._prepared]
+    def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Snapshot, Call]:
+        snapshot = self._current((args, kwargs))
+        training = snapshot.training()
+        if training != self._harmless_training or snapshot.has_hooks():
+            require_inference(self._loader.module)
+            self._harmless_training = training
+        call = read_call(self._signature, args, kwargs, snapshot.device, training)
+        require_plain_inputs(call.leaves)
+        return snapshot, call
 
-    def _put_first(self, runner: Runner) -> None:
-        self.runners = [runner, *(other for other in self.runners if other.engine is not runner.engine)]
-        if len(self.runners) > self._options.max_engines:
-            self.runners.pop()
-            self._loader.log.warn_once(
-                f"More than max_engines={self._options.max_engines} engines are in use, so the least recently used "
-                "is unloaded. dynamic_batchsize or input_profiles serve many shapes with one engine."
-            )
+    def _current(self, arguments: Any = ()) -> Snapshot:
+        snapshot = self._snapshot
+        if snapshot and all(plan.assumptions in snapshot.assumed for plan in self._plans()) and snapshot.is_current():
+            return snapshot
+        try:  # these two spare a training loop a snapshot at every step
+            require_inference(self._loader.module)
+            require_no_gradients(arguments)
+        except NeedsPyTorch:
+            self._drop(lambda plan: True)
+            raise
+        return self._renew(snapshot and snapshot.weights)
 
-    def _made(self, make: Callable[[Call, Snapshot], Made], call: Call) -> Made:
-        """A failure is tried once, and remembered."""
+    def _renew(self, earlier: Weights | None) -> Snapshot:
+        """Engines of other attributes stay. Those of other weights go, or they would pile up while a model trains."""
+        assumed = {plan.assumptions for plan in self._plans()}
+        snapshot = Snapshot(self._loader.module, assumed, self._loader.namespaces, earlier)
+        self._drop(lambda plan: plan.assumptions in assumed and plan.assumptions not in snapshot.same_weights)
+        self._snapshot = snapshot
+        return snapshot
+
+    def _drop(self, is_stale: Callable[[Plan], bool]) -> None:
+        self.shelf.keep(lambda runner: not is_stale(runner.plan))
+        self._prepared = [plan for plan in self._prepared if not is_stale(plan)]
+
+    def _covering(self, call: Call, scales: Scales, snapshot: Snapshot) -> Runner | None:
+        """The fastest that is verified for these scales."""
+        runners = [each for each in self.shelf.serving(call, snapshot) if not each.plan.manifest.scales.beyond(scales)]
+        if not runners:
+            for seen, kind, causes in self._unmet:
+                if seen.holding == snapshot.holding and kind == (call.family, call.shapes):
+                    if reaches(scales, {key: value / 2 for key, value in causes.items()}):
+                        raise Unmet(causes)
+        return min(runners, key=lambda runner: cost(runner.plan), default=None)
+
+    def _admit(self, call: Call, scales: Scales, suspect: Runner | None = None) -> Runner:
+        with self._slow:
+            snapshot = self._current()
+            if snapshot.training() != call.family.training:
+                raise Changed
+            if not suspect and (runner := self._covering(call, scales, snapshot)):  # made while we waited
+                return runner
+            if not self.shelf.serving(call, snapshot):
+                self._require_hope(call, snapshot)
+                self._note_change(snapshot)
+            try:
+                return self._made(
+                    call,
+                    snapshot,
+                    lambda whole: Admission(self._loader, self.shelf, snapshot, whole, call, scales).runner(suspect),
+                )
+            except Unmet as unmet:
+                self._unmet = [
+                    *self._unmet[-_ATTEMPTS * 8 :],
+                    (self._current(), (call.family, call.shapes), unmet.causes),
+                ]
+                raise
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        snapshot = self._current((args, kwargs))
+        require_inference(self._loader.module)
+        call = read_call(self._signature, args, kwargs, snapshot.device, snapshot.training())
+        if not any(plan.assumptions in snapshot.holding and plan.serves(call) for plan in self._plans()):
+            self._require_hope(call, snapshot)
+            self._made(call, snapshot, lambda whole: self._prepared.append(self._loader.plan(call, whole)))
+
+    def _require_hope(self, call: Call, snapshot: Snapshot) -> None:
+        """Raises for a call that cannot get a plan."""
         if not self._options.is_part:  # whose first axis need not be the batch
             siblings = [plan.manifest for plan in self._plans() if plan.family == call.family]
             check_range(call, self._options, {name for sibling in siblings for name in sibling.conditions.batched()})
-        if failure := self._failures.get((call.family, call.shapes)):
-            raise copy(failure)
+        self._failures.raise_known(call, snapshot.structure)
         self._loader.backend(call.family)  # if there is none, the parts would have none either
+
+    def _made(self, call: Call, snapshot: Snapshot, make: Callable[[Inventory], Made]) -> Made:
+        inventory = Inventory(self._loader.module, snapshot.weights)
         try:
-            return make(call, self.snapshot)
-        except (OptionError, ReferenceMemoryError):
+            made = make(inventory)
+        except Changed:
+            snapshot.weights.expire()
+            raise
+        except (OptionError, ReferenceMemoryError, Unmet):
             raise
         except (NeedsPyTorch, TrtCompileError) as error:
-            if isinstance(error, TrtCompileError):
-                error.fallback_helps = not self._options.fallback
-            self._failures[call.family, call.shapes] = copy(error)  # which has no traceback to hold tensors
-            if isinstance(error, TrtCompileError) and self._options.fallback:
-                raise NewFailure(str(error), call) from error
-            raise
+            if (raised := self._failures.note(error, call, inventory, snapshot.structure)) is error:
+                raise
+            raise raised from error
+        if not snapshot.assumed.issuperset(plan.assumptions for plan in self._plans()):
+            self._renew(inventory.weights)  # now, so that the next call is warm
+        return made
+
+    def _note_change(self, snapshot: Snapshot) -> None:
+        self._changes = self._changes + 1 if snapshot.same_weights and not snapshot.holding else 0
+        if self._changes == _RESTLESS:
+            self._loader.log.warn_once(
+                "An attribute or a variable that forward() reads changes before each call, and each value needs an "
+                "engine of its own. Pass it as an argument instead."
+            )
+
+    def _plans(self) -> list[Plan]:
+        return [*(runner.plan for runner in self.shelf.runners), *self._prepared]
+
+
+def _settled(step: Callable[..., Made], *args: Any) -> Made:
+    for _ in range(_ATTEMPTS):
+        with suppress(Changed):
+            return step(*args)
+    raise NeedsPyTorch("It keeps changing while its engine is built. Leave it alone during the first call.")

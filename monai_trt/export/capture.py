@@ -14,6 +14,7 @@ from monai_trt.call.signature import Call
 from monai_trt.errors import ExportError
 from monai_trt.export.adapters import adapt
 from monai_trt.export.assumptions import read_conditions
+from monai_trt.export.decisions import Decisions
 from monai_trt.export.failure import export_error
 from monai_trt.export.metatensor import with_metadata, without_metadata
 from monai_trt.export.naming import name_graph
@@ -24,7 +25,7 @@ from monai_trt.export.translation import to_onnx
 from monai_trt.model.contents import Contents
 from monai_trt.model.replica import in_float32, make_replica
 from monai_trt.options import Profile
-from monai_trt.plan.manifest import Output
+from monai_trt.plan.manifest import Output, decision_names
 from monai_trt.plan.target import Target
 from monai_trt.torch_internals import sizes_may_be_one
 
@@ -36,6 +37,7 @@ class Export:
     outputs: tuple[Output, ...]
     returns: tree.Tree
     conditions: Conditions
+    decisions: tuple[str, ...]
 
 
 def capture(
@@ -68,13 +70,14 @@ def capture(
                     for axis, size in zip(conditions.shapes[name], value.shape or (), strict=True)
                 ]
             )
-        name_graph(model.graph, names, [output.name for output in probe.outputs])
+        decided = decision_names(len(model.graph.outputs) - len(probe.outputs))
+        name_graph(model.graph, names, [*(output.name for output in probe.outputs), *decided])
     inputs = {name: example.dtype for name, example in zip(names, examples, strict=True)}
     outputs = tuple(
         replace(output, shape=[size if isinstance(size, int) else str(size) for size in value.shape or output.shape])
-        for output, value in zip(probe.outputs, model.graph.outputs, strict=True)
+        for output, value in zip(probe.outputs, model.graph.outputs, strict=False)
     )
-    return Export(model, inputs, outputs, probe.returns, conditions)
+    return Export(model, inputs, outputs, probe.returns, conditions, probe.decisions if decided else ())
 
 
 def _exportable(tensor: torch.Tensor) -> torch.Tensor:
@@ -106,15 +109,18 @@ class _Flat(nn.Module):
             args, kwargs = call.arguments(with_metadata(leaves, call))
             flatten = tree.Flattener()
             before = Contents(replica).outline
-            with Substitutions():
+            with Substitutions(), Decisions(probe.decisions) as decisions:
                 returns = flatten(replica.forward(*args, **kwargs))
             if Contents(replica).outline != before:  # the probe saw it store the value that was there
                 raise ExportError("forward() stores a size or a float in an attribute, which an engine would drop.")
             results = [*_matched(probe.returns, returns, flatten.leaves).values(), *(leaves[i] for i in written)]
-            return tuple(
+            outputs = tuple(
                 without_metadata(result).to(target.wire(output.dtype), copy=True)
                 for result, output in zip(results, probe.outputs, strict=True)
             )
+            if len(decisions.values) < len(probe.decisions):  # a float that became a tensor turned a comparison around
+                return outputs
+            return *outputs, *(decisions.values[site] for site in probe.decisions)
 
         self._run = run  # a closure, since export inspects and restores a module's attributes
 

@@ -1,7 +1,7 @@
 """One run on fake tensors, as the caller made it: under their autocast, with their dtypes and MetaTensors."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from monai_trt.call import tree
 from monai_trt.call.signature import Call
 from monai_trt.errors import ExportError, NeedsPyTorch
 from monai_trt.export.adapters import adapt
+from monai_trt.export.decisions import FindDecisions
 from monai_trt.export.effects import Effect, Effects
 from monai_trt.export.failure import NumPyUse, TraceFailure, export_error
 from monai_trt.export.floats import Watched, WatchFloats
@@ -23,6 +24,8 @@ from monai_trt.model.replica import make_replica
 from monai_trt.plan.manifest import Output
 from monai_trt.torch_internals import FakeTensorMode, storage_id
 
+Recorder = Callable[[], AbstractContextManager[Any]]
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -30,19 +33,22 @@ class Probe:
     outputs: tuple[Output, ...]  # the returned tensors, then the inputs that forward() wrote into
     steering: frozenset[int]  # the floats that cannot be engine inputs
     returns_views: bool  # of its inputs, or of each other
+    decisions: tuple[str, ...]
 
 
-def probe(module: nn.Module, call: Call, recording: Any) -> Probe:
+def probe(module: nn.Module, call: Call, recording: Recorder) -> Probe:
     """`recording` makes a context around forward(), which gives the names that the user's code mentions."""
     with quiet():
         try:
-            return _run(module, call, recording(), gradients=True)
+            return _run(module, call, recording, gradients=True)
         except TraceFailure:  # autograd forbids some in-place operations that inference allows
-            return _run(module, call, recording(), gradients=False)
+            return _run(module, call, recording, gradients=False)
 
 
 @contextmanager
-def faked(module: nn.Module, call: Call, gradients: bool = False) -> Iterator[tuple[nn.Module, list[Any]]]:
+def faked(
+    module: nn.Module, call: Call, gradients: bool = False, recording: Recorder = nullcontext
+) -> Iterator[tuple[nn.Module, list[Any]]]:
     """A fake replica and fake leaves for the call, to run inside this context."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
 
@@ -53,7 +59,9 @@ def faked(module: nn.Module, call: Call, gradients: bool = False) -> Iterator[tu
         return made.requires_grad_(gradients and trainable and tensor.is_floating_point())
 
     with torch.inference_mode(False), torch.set_grad_enabled(gradients):
-        replica = adapt(make_replica(module, fake))
+        replica = make_replica(module, fake)
+        with recording():  # adapters read attributes too
+            adapt(replica)
         leaves = [
             leaf if kind is None else fake(leaf.detach())
             for leaf, kind in zip(call.leaves, call.family.leaves, strict=True)
@@ -63,18 +71,18 @@ def faked(module: nn.Module, call: Call, gradients: bool = False) -> Iterator[tu
             yield replica, with_metadata(leaves, call)
 
 
-def _run(module: nn.Module, call: Call, recording: AbstractContextManager[Any], gradients: bool) -> Probe:
+def _run(module: nn.Module, call: Call, recording: Recorder, gradients: bool) -> Probe:
     steering: set[int] = set()
-    with faked(module, call, gradients) as (replica, leaves):
+    with faked(module, call, gradients, recording) as (replica, leaves):
         leaves = [
             Watched(leaf, frozenset([i]), steering) if type(leaf) is float else leaf for i, leaf in enumerate(leaves)
         ]
         inputs = [without_metadata(leaf) for leaf in leaves]
         args, kwargs = call.arguments(leaves)
         before = _layout((args, kwargs))
-        effects = Effects(replica, inputs)
+        effects, decisions = Effects(replica, inputs), FindDecisions(inputs)
         try:
-            with effects, _NoNumPy(), WatchFloats(), recording as names:
+            with effects, _NoNumPy(), WatchFloats(), decisions, recording() as names:
                 result = replica.forward(*args, **kwargs)
         except ExportError:
             raise
@@ -106,7 +114,7 @@ def _run(module: nn.Module, call: Call, recording: AbstractContextManager[Any], 
     given = {id(storage := leaf.untyped_storage()): storage for leaf in inputs if isinstance(leaf, torch.Tensor)}
     returned = [without_metadata(tensor).untyped_storage() for tensor in flatten.leaves]
     views = len(given.keys() | set(map(id, returned))) < len(given) + len(returned)
-    return Probe(returns, outputs, frozenset(steering), views)
+    return Probe(returns, outputs, frozenset(steering), views, decisions.behind([tensor for tensor, _ in tensors]))
 
 
 class _NoNumPy(TorchFunctionMode):

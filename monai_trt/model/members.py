@@ -20,10 +20,10 @@ class Members(NamedTuple):
     items: dict[Any, Any]  # by key or index
 
 
-def members_of(value: Any) -> Members | None:
+def members_of(value: Any, is_root: bool = False) -> Members | None:
     """None for a value that is taken as a whole."""
     if isinstance(value, nn.Module):
-        return Members(_without_hook(value), {})
+        return Members(_without_hook(value, is_root), {})
     if isinstance(value, CONTAINERS):
         is_users = type(value).__module__ != "collections" and not is_library(type(value).__module__)
         return Members(_attributes(value) if is_users else {}, _items(value))
@@ -35,12 +35,13 @@ def is_library(name: str | None) -> bool:
     return (name or "").partition(".")[0] in ("torch", "monai", "monai_trt", "numpy", "builtins")
 
 
-def _without_hook(module: nn.Module) -> dict[str, Any]:
+def _without_hook(module: nn.Module, is_root: bool) -> dict[str, Any]:
+    """What somebody has wrapped around the root's hook is no part of the call that the hook answers."""
     attributes = dict(vars(module))
     if (hook := attributes.pop(HOOK_ATTRIBUTE, None)) is not None:
         attributes.pop("orig_forward", None)
-        if attributes.get("forward") is hook:
-            del attributes["forward"]
+        if is_root or attributes.get("forward") is hook:
+            attributes.pop("forward", None)
         attributes.update(getattr(hook, "displaced", {}))
     return attributes
 

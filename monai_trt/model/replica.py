@@ -20,7 +20,12 @@ def make_replica(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tens
 
     Unlike `copy.deepcopy`, it copies no weights by itself, and shares what cannot be copied.
     """
-    contents, copies = Contents(module), dict[int, Any]()
+    return replica_of(Contents(module), convert)
+
+
+def replica_of(contents: Contents, convert: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
+    """Of the module as the walk saw it."""
+    copies: dict[int, Any] = {}
 
     def replica(value: Any) -> Any:
         kind = type(value)
@@ -47,7 +52,7 @@ def make_replica(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tens
             (_fill_module if isinstance(value, nn.Module) else _fill_helper)(made, attributes)
         return made
 
-    return replica(module)
+    return replica(contents.root)
 
 
 def _like(original: torch.Tensor, made: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,8 @@ import torch
 
 from monai_trt.call import tree
 from monai_trt.call.conditions import Conditions
+from monai_trt.call.scales import ScaleRange
+from monai_trt.model.reads import EVERYTHING, Reads
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,23 @@ class Manifest:
     hoisted: tuple[str, ...] = ()  # the inputs of its first stage, if it has two
     error: float | None = None  # the largest that verification saw
     provisional: bool = False  # it has yet to be verified on a varied input
+    scales: ScaleRange = field(default_factory=ScaleRange)  # of the inputs, as far as verification vouches for them
+    headroom: float | None = None  # the least factor by which verification saw activations stay below fp16's limit
+    gives_non_finite: bool = False  # verification saw it do so where PyTorch does too
+    decisions: tuple[str, ...] = ()  # the sites whose operands are further outputs of the engine
+    reads: Reads = EVERYTHING
 
     def to_json(self) -> dict[str, Any]:
         return asdict(replace(self, returns=tree.Leaf(0))) | {
             "inputs": {name: _dtype_name(dtype) for name, dtype in self.inputs.items()},
             "outputs": [vars(output) | {"dtype": _dtype_name(output.dtype)} for output in self.outputs],
             "returns": tree.to_json(self.returns),
+            "reads": {key: sorted(names) for key, names in vars(self.reads).items() if names is not None},
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Manifest":
+        scales = data.get("scales", {})
         decoded: dict[str, Any] = {
             "inputs": {name: getattr(torch, dtype) for name, dtype in data["inputs"].items()},
             "outputs": tuple(Output(**item | {"dtype": getattr(torch, item["dtype"])}) for item in data["outputs"]),
@@ -53,8 +62,16 @@ class Manifest:
             "fp32_layers": tuple(data["fp32_layers"]),
             "hoisted": tuple(data["hoisted"]),
             "conditions": Conditions(**data["conditions"]),
+            "scales": ScaleRange(scales.get("limits", {}), tuple(scales.get("misses", ()))),
+            "decisions": tuple(data.get("decisions", ())),
+            "reads": Reads(**{key: frozenset(names) for key, names in data.get("reads", {}).items()}),
         }
         return cls(**data | decoded)
+
+
+def decision_names(count: int) -> list[str]:
+    """Of the engine's outputs that follow those of forward(). No input can be named so."""
+    return [f"decision.{index}" for index in range(count)]
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

@@ -5,10 +5,21 @@ from pathlib import Path
 
 from monai_trt.call.ranges import named_shapes
 from monai_trt.call.signature import Call, Family
+from monai_trt.model.reads import EVERYTHING, Reads
 from monai_trt.options import Shape
 from monai_trt.plan.manifest import Manifest
 
 _MAX_REMEMBERED_SHAPES = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Assumptions:
+    """The state of a module for which a plan is right, as digests of what `reads` covers."""
+
+    reads: Reads = EVERYTHING
+    outline: str = ""
+    weights: str = ""
+    variables: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +28,7 @@ class Plan:
     names: list[str]  # of a call's leaves
     manifest: Manifest
     data: bytes | Path  # its file, once it is saved
+    assumptions: Assumptions = field(default_factory=Assumptions)
     _profiles: dict[tuple[Shape, ...], int | None] = field(default_factory=dict)
 
     def serves(self, call: Call) -> bool:

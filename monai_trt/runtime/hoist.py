@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 
+from monai_trt.call.scales import Scales
+from monai_trt.model.fingerprint import Fingerprint
 from monai_trt.reporting import Log
+from monai_trt.runtime.beside import is_capturing
 from monai_trt.runtime.engine import Engine
 from monai_trt.runtime.packing import RuntimeCaches
 from monai_trt.torch_internals import version_of
@@ -16,12 +19,14 @@ class StagedEngine:
         self._stages, self._caches, self._log = (first, second), caches, log
         self._seen: list[Any] = []
         self._results: dict[str, torch.Tensor] | None = None
+        self._fingerprint = Fingerprint(())
+        self.scales: Scales | None = None  # of the hoisted inputs, which may be large
 
     def notice(self, leaves: list[Any]) -> None:
         """Takes the hoisted inputs as the caller passed them, and drops the first stage's results if they changed."""
         if any(isinstance(leaf, torch.Tensor) and leaf.is_inference() for leaf in leaves):
             self._log.note_once("A hoisted tensor was made under inference_mode, so it is recomputed on each call.")
-            self._seen, self._results = [], None
+            self._seen, self._results, self.scales = [], None, None
             return
         states = [
             leaf.hex() if type(leaf) is float else (version_of(leaf), leaf.data_ptr(), leaf.stride()) for leaf in leaves
@@ -30,8 +35,10 @@ class StagedEngine:
             state == old and (type(leaf) is float or reference() is leaf)
             for leaf, state, (reference, old) in zip(leaves, states, self._seen, strict=True)
         )
-        if not same:
-            self._results = None
+        if not (same and self._fingerprint.holds()):
+            self._results = self.scales = None
+            tensors = [leaf for leaf in leaves if type(leaf) is not float]
+            self._fingerprint = Fingerprint(tensor for tensor in tensors if not is_capturing(tensor.device))
             self._seen = [
                 (type(leaf) is float or weakref.ref(leaf), state) for leaf, state in zip(leaves, states, strict=True)
             ]

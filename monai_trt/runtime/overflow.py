@@ -2,6 +2,25 @@
 
 import torch
 
+from monai_trt.plan.manifest import Manifest
+from monai_trt.runtime.beside import is_capturing
+
+_SAFE_HEADROOM = 128  # peaks may grow 8 times unchecked, and a brighter window raises activations beyond that
+
+
+def needs_a_second_look(manifest: Manifest, outputs: list[torch.Tensor]) -> bool:
+    """Whether they are non-finite. Only an engine whose labels would hide that, or that is near it, is waited for."""
+    is_near = manifest.headroom is not None and manifest.headroom < _SAFE_HEADROOM
+    if manifest.gives_non_finite or not (is_near or manifest.decisions):
+        return False
+    return not any(is_capturing(output.device) for output in outputs) and not are_finite(outputs)
+
+
+def are_finite(outputs: list[torch.Tensor]) -> bool:
+    """But for minus infinity, with which a network masks classes out."""
+    maxima = [output.amax() for output in outputs if output.is_floating_point() and output.numel()]
+    return all(float(maximum) < torch.inf for maximum in maxima)
+
 
 class OverflowWatch:
     """A call's flag is read during the next call, after that call's own work is queued behind it."""
@@ -12,7 +31,7 @@ class OverflowWatch:
     def submit(self, outputs: list[torch.Tensor]) -> bool:
         """Flags these outputs on their device, and tells whether the last ones were non-finite."""
         floats = [output for output in outputs if output.is_floating_point() and output.device == outputs[0].device]
-        if not floats or (floats[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        if not floats or is_capturing(floats[0].device):
             return False
         sums = [output.sum(dtype=torch.float32) for output in floats]  # one pass each, and no mask in memory
         total = sums[0] if len(sums) == 1 else torch.stack(sums).sum()

@@ -1,16 +1,20 @@
 """A plan with its engine: turns a call's leaves into engine inputs, and engine outputs into forward()'s result."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from monai.data import MetaTensor
 
 from monai_trt.call import tree
+from monai_trt.call.locks import Lock
+from monai_trt.call.scales import Scales, measure
 from monai_trt.call.signature import Call
 from monai_trt.errors import RunError
+from monai_trt.plan.manifest import decision_names
 from monai_trt.plan.plan import Plan
 from monai_trt.reporting import Log
+from monai_trt.runtime.beside import is_capturing
 from monai_trt.runtime.engine import Engine, Load
 from monai_trt.runtime.hoist import StagedEngine
 from monai_trt.runtime.packing import RuntimeCaches, unpack
@@ -20,6 +24,7 @@ from monai_trt.runtime.packing import RuntimeCaches, unpack
 class Runner:
     plan: Plan
     engine: Engine
+    lock: Any = field(default_factory=Lock)  # the engine's
 
     @classmethod
     def load(
@@ -43,19 +48,35 @@ class Runner:
         }
 
     def compute(self, call: Call) -> list[torch.Tensor]:
-        """The engine's outputs, with PyTorch's dtypes and devices. The inputs are left as they are."""
+        """The outputs with PyTorch's dtypes and devices, then the operands of decisions. No input is written."""
         manifest, device, profile = self.plan.manifest, call.family.device, self.plan.profile_for(call)
         assert profile is not None
-        if isinstance(self.engine, StagedEngine):
-            self.engine.notice([call.given[self.plan.names.index(name)] for name in manifest.hoisted])
-        results = self.engine(self.inputs(call), profile)
+        with self.lock:
+            if isinstance(self.engine, StagedEngine):
+                self.engine.notice([call.given[self.plan.names.index(name)] for name in manifest.hoisted])
+            results = self.engine(self.inputs(call), profile)
         return [
-            results[output.name].to("cpu" if output.on_host else device, output.dtype) for output in manifest.outputs
+            *(
+                results[output.name].to("cpu" if output.on_host else device, output.dtype)
+                for output in manifest.outputs
+            ),
+            *(results[name] for name in decision_names(len(manifest.decisions))),
         ]
+
+    def scales(self, call: Call) -> Scales:
+        """Of the call that it has just computed, under the same hold of its lock."""
+        if not isinstance(self.engine, StagedEngine) or is_capturing(call.family.device):
+            return scales_of(call)
+        inputs = dict(zip(self.plan.names, call.leaves, strict=True))
+        hoisted = {name: inputs.pop(name) for name in self.plan.manifest.hoisted}
+        if self.engine.scales is None:
+            self.engine.scales = measure(hoisted)
+        return self.engine.scales | measure(inputs)
 
     def finish(self, call: Call, tensors: list[torch.Tensor], parameters: list[Any]) -> Any:
         """Repeats forward()'s writes into its inputs, and gives its result."""
         outputs = self.plan.manifest.outputs
+        tensors = tensors[: len(outputs)]
         if torch.is_grad_enabled() and (trained := [parameter for parameter in parameters if parameter.requires_grad]):
             tensors = [
                 _NoBackward.apply([tensor], *trained) if output.differentiable else tensor
@@ -70,6 +91,12 @@ class Runner:
             for output, tensor in zip(outputs, tensors, strict=True)
         ]
         return tree.unflatten(self.plan.manifest.returns, leaves)
+
+
+def scales_of(call: Call) -> Scales:
+    """Empty if its values cannot be read."""
+    readable = call.is_real() and not is_capturing(call.family.device)
+    return measure(dict(zip(call.names, call.leaves, strict=True))) if readable else {}
 
 
 def _feed(leaf: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

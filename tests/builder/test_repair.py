@@ -11,8 +11,8 @@ from torch import nn
 from monai_trt import VerifyError, release
 from monai_trt.backends import choose_backend
 from monai_trt.builder import sensitivity
+from monai_trt.builder.agreement import relative_error
 from monai_trt.builder.repair import repairs
-from monai_trt.builder.verify import relative_error
 from monai_trt.graph.precision import Precision, lowered
 from tests.graphs import export
 from tests.helpers import DEVICE, Net, check, needs_gpu, rand, record

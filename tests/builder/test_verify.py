@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from monai_trt import VerifyError, prepare
-from monai_trt.builder.verify import relative_error
+from monai_trt.builder.agreement import relative_error
 from monai_trt.runtime.overflow import OverflowWatch
 from tests.helpers import DEVICE, Net, check, rand, record, unhooked, warnings_in
 

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 import torch
 
-from monai_trt.builder.verify import relative_error
+from monai_trt.builder.agreement import relative_error
 from tests.graphs import export
 from tests.helpers import Net, rand
 from tests.networks import NETWORKS

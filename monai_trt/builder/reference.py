@@ -1,0 +1,119 @@
+"""What PyTorch answers to a call, and how close an engine must come."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from monai_trt.call import tree
+from monai_trt.call.signature import Call
+from monai_trt.errors import ReferenceMemoryError
+from monai_trt.export.adapters import adapt
+from monai_trt.export.decisions import PRODUCT, Decisions, Steer, name_of
+from monai_trt.export.probe import Probe
+from monai_trt.model.replica import in_float32, make_replica
+from monai_trt.plan.manifest import Manifest
+from monai_trt.torch_internals import is_out_of_memory
+
+TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2, "bf16": 5e-2}
+_PRECISION_OF = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+@dataclass(frozen=True)
+class Reference:
+    returns: tree.Tree
+    tensors: list[torch.Tensor]  # in the order of a plan's outputs
+    decisions: dict[str, torch.Tensor]
+    headroom: float | None  # for an fp16 engine
+    tolerance: float
+    exact: bool  # from an fp32 copy, whose dtypes are not the caller's
+
+
+@dataclass(frozen=True)
+class Referee:
+    module: nn.Module
+    forward: Any
+    precision: str  # that was asked for
+    tolerance: float | None
+
+    def is_coarse(self, call: Call) -> bool:
+        """Whether PyTorch itself runs this call in less than fp32."""
+        return self._own_tolerance(call) > TOLERANCES["fp32"]
+
+    def run(self, call: Call, traced: Probe | Manifest, exact: bool = False, steer: Steer | None = None) -> Reference:
+        own, forward = self._own_tolerance(call), self.forward
+        exact = exact or (self.tolerance is not None and self.tolerance < own and self.is_coarse(call))
+        written = [output.written_to for output in traced.outputs if output.written_to is not None]
+        peaks, decisions = _Peaks(), Decisions(traced.decisions, steer)
+        try:
+            with torch.no_grad(), call.autocast(not exact), without_tf32() if exact else nullcontext():
+                leaves = [leaf.clone() if index in written else leaf for index, leaf in enumerate(call.given)]
+                if exact:
+                    leaves = [in_float32(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+                    forward = adapt(make_replica(self.module, in_float32)).forward
+                args, kwargs = call.arguments(leaves)
+                with (
+                    peaks if self.precision == "fp16" else nullcontext(),
+                    decisions if traced.decisions else nullcontext(),
+                ):
+                    result = forward(*args, **kwargs)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise ReferenceMemoryError(
+                "PyTorch ran out of memory computing the reference, so the engine is not verified. "
+                "Free some memory, use a smaller input, or set verify=False to trust the engine unchecked."
+            ) from None
+        returns = (flatten := tree.Flattener())(result)
+        tensors = [*flatten.leaves, *(leaves[index] for index in written)]
+        tolerance = self.tolerance or max(own, TOLERANCES[self.precision])
+        return Reference(returns, tensors, decisions.values, peaks.headroom(), tolerance, exact)
+
+    def _own_tolerance(self, call: Call) -> float:
+        dtypes = {call.family.autocast, *(kind.dtype for kind in call.family.leaves if kind)}
+        dtypes.update(parameter.dtype for parameter in self.module.parameters())
+        precisions = ["fp32", *(name for dtype, name in _PRECISION_OF.items() if dtype in dtypes)]
+        if call.family.device.type == "cuda" and any(switch.fp32_precision == "tf32" for switch in _tf32_switches()):
+            precisions.append("tf32")
+        return max(TOLERANCES[name] for name in precisions)
+
+
+class _Peaks(TorchFunctionMode):
+    """The largest magnitudes that products take and give, which an fp16 engine must hold."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._peaks: list[torch.Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        for tensor in (*args[:1], result) if PRODUCT.search(name_of(func)) else ():
+            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.numel():
+                self._peaks.append(torch.linalg.vector_norm(tensor.as_subclass(torch.Tensor), math.inf))
+        return result
+
+    def headroom(self) -> float | None:
+        peak = max((float(peak) for peak in self._peaks if not peak.isnan()), default=0.0)
+        return torch.finfo(torch.float16).max / peak if peak else None
+
+
+def _tf32_switches() -> tuple[Any, ...]:
+    cudnn: Any = torch.backends.cudnn
+    return cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    switches = [switch for switch in _tf32_switches() if switch.fp32_precision == "tf32"]
+    try:
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        yield
+    finally:
+        for switch in switches:
+            switch.fp32_precision = "tf32"

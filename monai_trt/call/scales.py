@@ -1,0 +1,110 @@
+"""The scales of a call's values, and the range of them at which an engine was verified.
+
+Each measure grows as an input gets harder on an engine, so a range is one limit for each:
+
+- `peak`: the largest magnitude, which may overflow.
+- `1/spread`: of the faintest image, whose values may drown in rounding. Its spread is its maximum less its minimum.
+- `offset`: the largest ratio of an image's magnitude to its spread.
+- `1/level`: of the smallest image or number that is constant, and not zero.
+- `zeros`, `nan` and `infinity`: 1 if there is an image of zeros alone, or such a value.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+Scales = dict[str, float]  # by "input.measure"
+
+_MOST_CHANNELS = 8  # that are images of their own, as the sequences of an MR study are; more are features
+_NARROW, _WIDE, _LEVELS = 1.25, 8.0, 32.0  # the factors by which a check vouches for inputs beyond its own
+_MOST_MISSES = 16
+_WITHOUT_KERNELS = (torch.uint16, torch.uint32, torch.uint64)
+
+
+def measure(inputs: Mapping[str, Any]) -> Scales:
+    """Waits for the current stream."""
+    scales: Scales = {}
+    for name, (lows, highs) in _extremes(inputs).items():
+        if not math.isfinite(sum(lows) + sum(highs)):
+            tensor = torch.as_tensor(inputs[name])
+            found = {"nan": tensor.isnan().any(), "infinity": tensor.isinf().any()}
+            scales |= {f"{name}.{kind}": 1.0 for kind, is_there in found.items() if is_there}
+            lows, highs = _extremes({name: tensor.nan_to_num(0, 0, 0)})[name]
+        images = [(max(-low, high), high - low) for low, high in zip(lows, highs, strict=True)]
+        measures = {
+            "peak": [peak for peak, _ in images if peak],
+            "1/spread": [1 / spread for _, spread in images if spread],
+            "offset": [max(peak / spread, 1.0) for peak, spread in images if spread],
+            "1/level": [1 / peak for peak, spread in images if peak and not spread],
+            "zeros": [1.0 for peak, _ in images if not peak],
+        }
+        scales |= {f"{name}.{kind}": max(values) for kind, values in measures.items() if values}
+    return scales
+
+
+def _extremes(inputs: Mapping[str, Any]) -> dict[str, list[list[float]]]:
+    """The minima and the maxima of each input's images."""
+    queued = {name: _queue(leaf) for name, leaf in inputs.items() if type(leaf) is not float and leaf.numel()}
+    numbers = {name: [[leaf], [leaf]] for name, leaf in inputs.items() if type(leaf) is float}
+    return numbers | {name: extremes.tolist() for name, extremes in queued.items()}
+
+
+def _queue(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().float() if tensor.dtype in _WITHOUT_KERNELS else tensor.detach()
+    first = 0 if tensor.ndim < 3 else 2 if tensor.ndim > 3 and tensor.shape[1] <= _MOST_CHANNELS else 1
+    axes = list(range(first, tensor.ndim))
+    with torch.autocast(tensor.device.type, enabled=False):
+        return torch.stack([tensor.amin(axes), tensor.amax(axes)]).view(2, -1)
+
+
+@dataclass(frozen=True)
+class ScaleRange:
+    limits: Scales = field(default_factory=dict)
+    misses: tuple[Scales, ...] = ()  # the engine missed PyTorch on a call that reached all the bounds of one
+
+    def beyond(self, scales: Scales) -> Scales:
+        return {key: value for key, value in scales.items() if value > self.limits.get(key, 0.0)}
+
+    def has_missed(self, scales: Scales) -> bool:
+        return bool(self.beyond(scales)) and any(reaches(scales, bounds) for bounds in self.misses)
+
+    def after_pass(self, scales: Scales, slack: float = math.inf, headroom: float = math.inf) -> "ScaleRange":
+        """`slack` is the tolerance over the error, and `headroom` the factor by which activations may yet grow."""
+        margins = {"peak": headroom / 2, "1/spread": slack, "offset": slack}
+        limits = dict(self.limits)
+        for key, value in scales.items():
+            margin = min(max(margins[kind], _NARROW), _WIDE) if (kind := kind_of(key)) in margins else _LEVELS
+            limits[key] = max(limits.get(key, 0.0), value * margin)
+        return ScaleRange(limits, self.misses)
+
+    def after_miss(self, scales: Scales) -> "ScaleRange":
+        """A miss within the limits is an overflow, so the peaks are at fault."""
+        causes = self.beyond(scales) or {key: value for key, value in scales.items() if kind_of(key) == "peak"}
+        bounds = {key: value / 2 for key, value in causes.items()}
+        limits = {key: min(limit, bounds.get(key, limit)) for key, limit in self.limits.items()}
+        return ScaleRange(limits, (*self.misses, bounds)[-_MOST_MISSES:])
+
+
+def reaches(scales: Scales, bounds: Scales) -> bool:
+    return all(scales.get(key, 0.0) >= bound for key, bound in bounds.items())
+
+
+def kind_of(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def described(scales: Scales) -> str:
+    """As the end of a sentence about a call."""
+    key, value = next(iter(scales.items()))
+    name, _, kind = key.rpartition(".")
+    phrases = {
+        "peak": f"reaches {value:.3g}",
+        "1/spread": f"varies by only {1 / value:.3g}",
+        "offset": f"lies {value:.3g} times as far from zero as it varies",
+        "1/level": f"is constant at {1 / value:.3g}",
+        "zeros": "is all zero",
+    }
+    return f"input {name!r} {phrases.get(kind, f'holds {kind}')}"

@@ -1,0 +1,37 @@
+"""The runners that one hooked module has in memory. Reading takes no lock."""
+
+from collections.abc import Callable
+
+from monai_trt.call.locks import Lock
+from monai_trt.call.signature import Call
+from monai_trt.dispatch.snapshot import Snapshot
+from monai_trt.reporting import Log
+from monai_trt.runtime.runner import Runner
+
+
+class Shelf:
+    def __init__(self, size: int, log: Log) -> None:
+        self.runners: tuple[Runner, ...] = ()  # the most recently used comes first
+        self._size, self._log, self._lock = size, log, Lock()
+
+    def serving(self, call: Call, snapshot: Snapshot) -> list[Runner]:
+        return [each for each in self.runners if each.plan.assumptions in snapshot.holding and each.plan.serves(call)]
+
+    def put(self, runner: Runner) -> None:
+        """It replaces an earlier record of the same engine."""
+        with self._lock:
+            self.runners = runner, *(other for other in self.runners if other.engine is not runner.engine)
+            self.runners, evicted = self.runners[: self._size], self.runners[self._size :]
+        if evicted and evicted[0].plan.assumptions.outline == runner.plan.assumptions.outline:
+            self._log.warn_once(
+                f"More than max_engines={self._size} engines are in use, so the least recently used "
+                "is unloaded. dynamic_batchsize or input_profiles serve many shapes with one engine."
+            )
+
+    def touch(self, runner: Runner) -> None:
+        with self._lock:
+            self.runners = tuple(sorted(self.runners, key=lambda other: other.engine is not runner.engine))
+
+    def keep(self, is_kept: Callable[[Runner], bool]) -> None:
+        with self._lock:
+            self.runners = tuple(filter(is_kept, self.runners))

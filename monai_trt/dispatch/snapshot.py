@@ -1,0 +1,111 @@
+"""A module at one moment: which plans are right for it, and a cheap way to tell that it is still the same."""
+
+from collections.abc import Collection
+from functools import cached_property
+from operator import itemgetter
+
+import torch
+from torch import nn
+
+from monai_trt.cache.sources import Namespaces, Sources, is_variable
+from monai_trt.call.signature import device_of
+from monai_trt.model.contents import Contents
+from monai_trt.model.reads import EVERYTHING, STRUCTURE, Reads
+from monai_trt.model.replica import replica_of
+from monai_trt.model.watch import Watch
+from monai_trt.model.weights import Weights, hash_of
+from monai_trt.plan.manifest import Manifest
+from monai_trt.plan.plan import Assumptions
+from monai_trt.torch_internals import FORWARD_HOOKS, GLOBAL_FORWARD_HOOKS
+
+_training = itemgetter("training")
+
+
+class Changed(Exception):
+    """The module or the cache has changed under a slow step, so the call starts again."""
+
+
+class Snapshot:
+    """It watches what the plans with these assumptions depend on, and no more."""
+
+    def __init__(
+        self, module: nn.Module, assumed: Collection[Assumptions], namespaces: Namespaces, earlier: Weights | None
+    ) -> None:
+        self._watch = watch = Watch()
+        views = {reads: Contents(module, reads, watch) for reads in {each.reads for each in assumed} or {STRUCTURE}}
+        sources = {reads: Sources(view, namespaces) for reads, view in views.items()}
+        named = {(each.reads, name) for each in assumed for name in each.variables if sources[each.reads].counts(name)}
+        variables = {(reads, name): sources[reads].variable(name, watch) for reads, name in named}
+        tensors = [tensor for view in (*views.values(), *variables.values()) for tensor in view.tensors.values()]
+        self.weights = Weights(tensors, earlier, with_fingerprint=bool(assumed))
+        self.parameters = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) or tensor.requires_grad]
+
+        digests = {key: variable.digest(self.weights.hash_of) for key, variable in variables.items()}
+        self.assumed = frozenset(assumed)
+        self.same_weights = {
+            each for each in assumed if views[each.reads].weights_digest(self.weights.hash_of) == each.weights
+        }
+        self.holding = {
+            each
+            for each in self.same_weights
+            if views[each.reads].outline_digest() == each.outline
+            and all(digests.get((each.reads, name), digest) == digest for name, digest in each.variables.items())
+        }
+
+        modules = list({id(each): each for view in views.values() for each in view.modules}.values())
+        self.device = device_of(module)
+        weights = [each for each in (*module.parameters(), *module.buffers()) if not nn.parameter.is_lazy(each)]
+        self.structure = list(module.modules()), [(type(each), each.shape, each.dtype) for each in weights]
+        self._attributes = [vars(each) for each in modules if "training" in vars(each)]
+        self._hooks = [getattr(each, hooks) for each in modules[1:] for hooks in FORWARD_HOOKS]
+
+    def is_current(self) -> bool:
+        return self._watch.is_current() and self.weights.is_current()
+
+    def has_hooks(self) -> bool:
+        return any(self._hooks) or any(GLOBAL_FORWARD_HOOKS)
+
+    def training(self) -> tuple[bool, ...]:
+        """Each module's mode, or nothing if all are in eval mode."""
+        return tuple(map(_training, self._attributes)) if any(map(_training, self._attributes)) else ()
+
+
+class Inventory:
+    """All that a module holds, for a plan's key. What forward() reads is known only once there is a plan."""
+
+    def __init__(self, module: nn.Module, earlier: Weights | None) -> None:
+        self.watch = Watch()
+        self.contents = Contents(module, EVERYTHING, self.watch)
+        self.weights = Weights(self.contents.tensors.values(), earlier, with_fingerprint=True)
+        self._views: dict[Reads, Contents] = {}
+
+    @cached_property
+    def digest(self) -> str:
+        return self.contents.digest(self.weights.hash_of)
+
+    def view(self, reads: Reads) -> Contents:
+        if reads not in self._views:
+            self._views[reads] = Contents(self.contents.root, reads, earlier=self.contents)
+        return self._views[reads]
+
+    def assumptions(self, reads: Reads, sources: dict[str, str]) -> Assumptions:
+        view = self.view(reads)
+        variables = {source: digest for source, digest in sources.items() if is_variable(source)}
+        return Assumptions(reads, view.outline_digest(), view.weights_digest(self.weights.hash_of), variables)
+
+    def admits(self, manifest: Manifest, namespaces: Namespaces) -> bool:
+        return not Sources(self.view(manifest.reads), namespaces).changed(manifest.sources)
+
+    def frozen_replica(self) -> nn.Module:
+        """Its tensors are copies with the very bytes of `digest`, whatever another thread loads from now on."""
+
+        def freeze(tensor: torch.Tensor) -> torch.Tensor:
+            if nn.parameter.is_lazy(tensor):
+                return tensor
+            if hash_of(copy := tensor.detach().clone()) != self.weights.hash_of(tensor):
+                self.weights.expire()
+                raise Changed
+            return copy.requires_grad_(tensor.requires_grad)
+
+        with torch.inference_mode(False):
+            return replica_of(self.contents, freeze)

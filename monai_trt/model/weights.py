@@ -1,0 +1,50 @@
+"""A module's tensors at one moment: whether they are still the same, and the hashes of their bytes."""
+
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+import torch
+import xxhash
+from torch import nn
+
+from monai_trt.model.fingerprint import Fingerprint, is_in_memory
+from monai_trt.torch_internals import version_of
+
+_LAYOUT = (torch.Tensor.data_ptr, attrgetter("shape"), torch.Tensor.stride)
+
+
+class Weights:
+    def __init__(self, tensors: Iterable[torch.Tensor], earlier: "Weights | None", with_fingerprint: bool) -> None:
+        """Takes over the hashes of `earlier`, if they still hold."""
+        self._tensors = {id(tensor): tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)}
+        self._versioned = [tensor for tensor in self._tensors.values() if not tensor.is_inference()]
+        self._dense = [tensor for tensor in self._tensors.values() if is_in_memory(tensor)]
+        self._seen: list[Any] | None = self._look()
+        self._fingerprint = Fingerprint(self._dense if with_fingerprint else ())
+        known = dict(earlier._hashes) if earlier and earlier._hashes and earlier.is_current() else {}
+        self._hashes: dict[int, bytes] = {key: known[key] for key in known.keys() & self._tensors.keys()}
+
+    def is_current(self) -> bool:
+        return self._look() == self._seen and self._fingerprint.holds()
+
+    def expire(self) -> None:
+        self._seen = None
+
+    def hash_of(self, tensor: torch.Tensor) -> bytes:
+        if id(tensor) not in self._tensors:
+            return hash_of(tensor)
+        if id(tensor) not in self._hashes:
+            self._hashes[id(tensor)] = hash_of(tensor)
+        return self._hashes[id(tensor)]
+
+    def _look(self) -> list[Any]:
+        return [list(map(version_of, self._versioned)), *(list(map(read, self._dense)) for read in _LAYOUT)]
+
+
+def hash_of(tensor: torch.Tensor) -> bytes:
+    """Reads all of it, so it takes time."""
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return b""
+    dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    return xxhash.xxh3_128_digest(dense.reshape(-1).cpu().contiguous().view(torch.uint8).numpy().data)
