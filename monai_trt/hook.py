@@ -12,8 +12,7 @@ from monai_trt.call.locks import Lock
 from monai_trt.call.regroup import regroup
 from monai_trt.call.signature import Call
 from monai_trt.dispatch import parts
-from monai_trt.dispatch.admission import Unmet
-from monai_trt.dispatch.failures import NewFailure
+from monai_trt.dispatch.failures import NewFailure, Unmet
 from monai_trt.dispatch.guards import require_plain_execution
 from monai_trt.dispatch.loader import Loader
 from monai_trt.dispatch.pool import Answer, Pool

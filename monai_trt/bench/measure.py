@@ -67,7 +67,8 @@ def warm_start(name: str, setting: Setting, folder: Path) -> Generator[Any, None
 
 def _extra_seconds(slower: Run, faster: Run, setting: Setting) -> float:
     """They take turns, so that a drifting clock rate meets both alike."""
-    differences, deadline = [], time.perf_counter() + 2 * _SECONDS
+    differences: list[float] = []
+    deadline = time.perf_counter() + 2 * _SECONDS
     while len(differences) < 2 * _LEAST_CALLS or time.perf_counter() < deadline:
         differences.append(_seconds(slower, setting) - _seconds(faster, setting))
     return statistics.median(differences)

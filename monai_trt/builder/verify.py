@@ -35,8 +35,8 @@ def verified(runner: Runner, call: Call, referee: Referee, reference: Reference 
             expected = referee.run(other, manifest)
         except ReferenceMemoryError:
             raise
-        except Exception as error:
-            raise VerifyError(f"PyTorch fails at a second shape or value: {error}") from error
+        except Exception as cause:
+            raise VerifyError(f"PyTorch fails at a second shape or value: {cause}") from cause
         errors.append(_judge(manifest, runner.compute(other), other, referee, expected))
     actual = runner.compute(call)
     error = _judge(manifest, actual, call, referee, reference)

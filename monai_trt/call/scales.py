@@ -83,9 +83,14 @@ class ScaleRange:
     def after_miss(self, scales: Scales) -> "ScaleRange":
         """A miss within the limits is an overflow, so the peaks are at fault."""
         causes = self.beyond(scales) or {key: value for key, value in scales.items() if kind_of(key) == "peak"}
-        bounds = {key: value / 2 for key, value in causes.items()}
+        bounds = bounds_of(causes)
         limits = {key: min(limit, bounds.get(key, limit)) for key, limit in self.limits.items()}
         return ScaleRange(limits, (*self.misses, bounds)[-_MOST_MISSES:])
+
+
+def bounds_of(causes: Scales) -> Scales:
+    """From which on a call is taken to miss as well."""
+    return {key: value / 2 for key, value in causes.items()}
 
 
 def reaches(scales: Scales, bounds: Scales) -> bool:

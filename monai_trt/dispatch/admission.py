@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from monai_trt.builder.verify import is_telling
 from monai_trt.call.scales import Scales, described, kind_of
 from monai_trt.call.signature import Call
+from monai_trt.dispatch.failures import Unmet
 from monai_trt.dispatch.loader import Loader
 from monai_trt.dispatch.shelf import Shelf
 from monai_trt.dispatch.snapshot import Changed, Inventory, Snapshot
 from monai_trt.errors import (
     BuildError,
     ExportError,
-    NeedsPyTorch,
     ReferenceMemoryError,
     RunError,
     ToleranceError,
@@ -21,15 +21,6 @@ from monai_trt.plan.plan import Plan
 from monai_trt.runtime.runner import Runner
 
 _PRECISIONS = ("fp16", "bf16", "tf32", "fp32")  # from the fastest
-
-
-class Unmet(NeedsPyTorch):
-    """The engines are right on other inputs, but none can be made to meet PyTorch on this one."""
-
-    def __init__(self, causes: Scales) -> None:
-        when = f"when {described(causes)}" if causes else "on this input"
-        super().__init__(f"No engine meets the tolerance {when}. Rescale such inputs to use one.")
-        self.causes = causes
 
 
 def cost(plan: Plan) -> tuple[int, int]:

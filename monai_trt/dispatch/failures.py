@@ -1,10 +1,15 @@
 """A call that cannot have an engine is tried once, and remembered for as long as nothing could have cured it."""
 
+from collections import deque
+from copy import copy
 from typing import Any, NamedTuple
 
+from monai_trt.call.scales import Scales, bounds_of, described, reaches
 from monai_trt.call.signature import Call
-from monai_trt.dispatch.snapshot import Inventory
+from monai_trt.dispatch.snapshot import Inventory, Snapshot
 from monai_trt.errors import NeedsPyTorch, TrtCompileError, VerifyError
+
+_MOST_UNMET = 64
 
 
 class NewFailure(NeedsPyTorch):
@@ -15,9 +20,17 @@ class NewFailure(NeedsPyTorch):
         self.call = call
 
 
+class Unmet(NeedsPyTorch):
+    """The engines are right on other inputs, but none can be made to meet PyTorch on this one."""
+
+    def __init__(self, causes: Scales) -> None:
+        when = f"when {described(causes)}" if causes else "on this input"
+        super().__init__(f"No engine meets the tolerance {when}. Engines still answer other inputs.")
+        self.causes = causes
+
+
 class _Failure(NamedTuple):
-    kind: type[Exception]
-    message: str
+    error: Exception  # a copy, which has no traceback to hold tensors
     inventory: Inventory
     structure: Any
 
@@ -26,32 +39,34 @@ class Failures:
     def __init__(self, fallback: bool) -> None:
         self._fallback = fallback
         self._known: dict[Any, _Failure] = {}
+        self._unmet: deque[tuple[Any, Scales]] = deque(maxlen=_MOST_UNMET)
 
-    def note(
-        self, error: NeedsPyTorch | TrtCompileError, call: Call, inventory: Inventory, structure: Any
-    ) -> Exception:
-        """Gives what to raise."""
-        if not isinstance(error, TrtCompileError):
-            self._known[call.family, call.shapes] = _Failure(type(error), str(error), inventory, structure)
-            return error
-        self._known[call.family, call.shapes] = _Failure(type(error), error.problem, inventory, structure)
-        error.fallback_helps = not self._fallback
-        return NewFailure(str(error), call) if self._fallback else error
+    def note(self, error: Exception, call: Call, snapshot: Snapshot, inventory: Inventory) -> None:
+        """Raises NewFailure in place of an error that `fallback` covers."""
+        if isinstance(error, TrtCompileError):
+            error.fallback_helps = not self._fallback
+        self._known[call.family, call.shapes] = _Failure(copy(error), inventory, snapshot.structure)
+        if isinstance(error, TrtCompileError) and self._fallback:
+            raise NewFailure(str(error), call) from error
 
-    def raise_known(self, call: Call, structure: Any) -> None:
+    def raise_known(self, call: Call, snapshot: Snapshot) -> None:
         if (failure := self._known.get((call.family, call.shapes))) is None:
             return
-        error = failure.kind(failure.message)
-        is_raised = isinstance(error, TrtCompileError) and not self._fallback
+        error, inventory, structure = failure
         # A forward() that PyTorch answers may change attributes on every call, so those count only if it never runs.
         # New weights may pass verification, but they do not make the same code exportable.
         if (
-            failure.structure != structure
-            or (is_raised and not failure.inventory.watch.is_current())
-            or (isinstance(error, VerifyError) and not failure.inventory.weights.is_current())
+            structure == snapshot.structure
+            and (self._fallback or isinstance(error, NeedsPyTorch) or inventory.watch.is_current())
+            and (not isinstance(error, VerifyError) or inventory.weights.is_current())
         ):
-            self._known.pop((call.family, call.shapes), None)
-            return
-        if isinstance(error, TrtCompileError):
-            error.fallback_helps = is_raised
-        raise error
+            raise copy(error)
+        self._known.pop((call.family, call.shapes), None)
+
+    def note_unmet(self, unmet: Unmet, call: Call, snapshot: Snapshot) -> None:
+        self._unmet.append(((snapshot.holding, call.family, call.shapes), unmet.causes))
+
+    def raise_unmet(self, call: Call, scales: Scales, snapshot: Snapshot) -> None:
+        for key, causes in list(self._unmet):
+            if key == (snapshot.holding, call.family, call.shapes) and reaches(scales, bounds_of(causes)):
+                raise Unmet(causes)

@@ -8,10 +8,10 @@ import torch
 
 from monai_trt.call.locks import Lock
 from monai_trt.call.ranges import check_range
-from monai_trt.call.scales import Scales, reaches
+from monai_trt.call.scales import Scales
 from monai_trt.call.signature import Call, read_call, read_signature
-from monai_trt.dispatch.admission import Admission, Unmet, cost
-from monai_trt.dispatch.failures import Failures
+from monai_trt.dispatch.admission import Admission, cost
+from monai_trt.dispatch.failures import Failures, Unmet
 from monai_trt.dispatch.guards import require_inference, require_no_gradients, require_plain_inputs
 from monai_trt.dispatch.loader import Loader
 from monai_trt.dispatch.shelf import Shelf
@@ -52,7 +52,6 @@ class Pool:
             self._is_warm = False  # the last call found nothing in the way
             self._harmless_training: tuple[bool, ...] = ()  # the modes that last passed the slow check
             self._failures = Failures(self._options.fallback)
-            self._unmet: list[tuple[Snapshot, Any, Scales]] = []
             self._changes = 0
 
     def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
@@ -122,16 +121,19 @@ class Pool:
         return snapshot, call
 
     def _current(self, arguments: Any = ()) -> Snapshot:
-        snapshot = self._snapshot
-        if snapshot and all(plan.assumptions in snapshot.assumed for plan in self._plans()) and snapshot.is_current():
-            return snapshot
+        if (snapshot := self._snapshot) and snapshot.is_current():
+            return self._including_new_plans(snapshot, snapshot.weights)
         try:  # these two spare a training loop a snapshot at every step
             require_inference(self._loader.module)
             require_no_gradients(arguments)
         except NeedsPyTorch:
             self._drop(lambda plan: True)
             raise
-        return self._renew(snapshot and snapshot.weights)
+        return self._renew(snapshot.weights if snapshot else None)
+
+    def _including_new_plans(self, snapshot: Snapshot, earlier: Weights) -> Snapshot:
+        is_complete = snapshot.assumed.issuperset(plan.assumptions for plan in self._plans())
+        return snapshot if is_complete else self._renew(earlier)
 
     def _renew(self, earlier: Weights | None) -> Snapshot:
         """Engines of other attributes stay. Those of other weights go, or they would pile up while a model trains."""
@@ -149,10 +151,7 @@ class Pool:
         """The fastest that is verified for these scales."""
         runners = [each for each in self.shelf.serving(call, snapshot) if not each.plan.manifest.scales.beyond(scales)]
         if not runners:
-            for seen, kind, causes in self._unmet:
-                if seen.holding == snapshot.holding and kind == (call.family, call.shapes):
-                    if reaches(scales, {key: value / 2 for key, value in causes.items()}):
-                        raise Unmet(causes)
+            self._failures.raise_unmet(call, scales, snapshot)
         return min(runners, key=lambda runner: cost(runner.plan), default=None)
 
     def _admit(self, call: Call, scales: Scales, suspect: Runner | None = None) -> Runner:
@@ -172,10 +171,7 @@ class Pool:
                     lambda whole: Admission(self._loader, self.shelf, snapshot, whole, call, scales).runner(suspect),
                 )
             except Unmet as unmet:
-                self._unmet = [
-                    *self._unmet[-_ATTEMPTS * 8 :],
-                    (self._current(), (call.family, call.shapes), unmet.causes),
-                ]
+                self._failures.note_unmet(unmet, call, self._current())
                 raise
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -191,7 +187,7 @@ class Pool:
         if not self._options.is_part:  # whose first axis need not be the batch
             siblings = [plan.manifest for plan in self._plans() if plan.family == call.family]
             check_range(call, self._options, {name for sibling in siblings for name in sibling.conditions.batched()})
-        self._failures.raise_known(call, snapshot.structure)
+        self._failures.raise_known(call, snapshot)
         self._loader.backend(call.family)  # if there is none, the parts would have none either
 
     def _made(self, call: Call, snapshot: Snapshot, make: Callable[[Inventory], Made]) -> Made:
@@ -204,11 +200,9 @@ class Pool:
         except (OptionError, ReferenceMemoryError, Unmet):
             raise
         except (NeedsPyTorch, TrtCompileError) as error:
-            if (raised := self._failures.note(error, call, inventory, snapshot.structure)) is error:
-                raise
-            raise raised from error
-        if not snapshot.assumed.issuperset(plan.assumptions for plan in self._plans()):
-            self._renew(inventory.weights)  # now, so that the next call is warm
+            self._failures.note(error, call, snapshot, inventory)
+            raise
+        self._including_new_plans(snapshot, inventory.weights)  # now, so that the next call is warm
         return made
 
     def _note_change(self, snapshot: Snapshot) -> None:

@@ -4,7 +4,6 @@ import pickle
 from collections.abc import Callable, Container, Mapping
 from enum import Enum
 from functools import partial
-from logging import Logger
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
@@ -97,32 +96,14 @@ class Contents:
         if isinstance(value, ModuleType):
             return {"name": value.__name__}
         if self._watch and _depth(value, depth) <= _MAX_DEPTH:
-            self._tell(self._watch, value, path)
+            skipped = _BOOKKEEPING if isinstance(value, nn.Module) else ()
+            self._watch.holder(value, self._read(getattr(value, "__dict__", {}), path, skipped))
         if (members := self._earlier.get(id(value)) or members_of(value, is_root=not path)) is not None:
             return self._member_parts(value, members) if _depth(value, depth) <= _MAX_DEPTH else {}
         try:
             return {"state": xxhash.xxh3_128_hexdigest(pickle.dumps(value))}
         except Exception:  # a lock, a file or the like, which no result depends on
             return {}
-
-    def _tell(self, watch: Watch, value: Any, path: str) -> None:
-        if isinstance(value, np.ndarray):
-            return watch.array(value)
-        attributes = getattr(value, "__dict__", None)
-        if isinstance(value, dict | list):
-            watch.length(value)
-        if attributes is None or hasattr(type(value), "__slots__") or isinstance(value, CONTAINERS):
-            if not isinstance(value, tuple | frozenset):
-                watch.references(value)
-        if attributes is None or isinstance(value, Logger):
-            return
-        watch.length(attributes)
-        if isinstance(value, CONTAINERS):  # which may keep its items in an attribute
-            for inner in (attributes, *(item for item in attributes.values() if isinstance(item, dict | list))):
-                watch.references(inner)
-        else:
-            skipped = _BOOKKEEPING if isinstance(value, nn.Module) else ()
-            watch.entries(attributes, self._read(attributes, path, skipped))
 
     def _read(self, attributes: Mapping[str, Any], path: str, skipped: Container[str]) -> list[str]:
         names = (name for name in list(attributes) if name not in skipped and self.reads.covers(str(name)))

@@ -2,10 +2,13 @@
 
 import gc
 from collections.abc import Iterable, Mapping, Sized
+from logging import Logger
 from operator import getitem, is_
 from typing import Any
 
 import numpy as np
+
+from monai_trt.model.members import CONTAINERS
 
 _ARRAY_SAMPLE = 2**14
 _IMMUTABLE = (int, float, str)
@@ -26,6 +29,24 @@ class Watch:
         self._arrays: list[np.ndarray] = []
         self._samples: list[bytes] = []
 
+    def holder(self, value: Any, names: Iterable[str]) -> None:
+        """A container, an array, or an object of whose attributes `names` matter."""
+        if isinstance(value, np.ndarray):
+            return self._array(value)
+        if isinstance(value, tuple | frozenset | Logger):
+            return
+        attributes = getattr(value, "__dict__", None)
+        if isinstance(value, dict | list):
+            self.length(value)
+        if attributes is None or hasattr(type(value), "__slots__") or isinstance(value, CONTAINERS):
+            self.references(value)
+        if attributes is not None:
+            self.length(attributes)
+            self.entries(attributes, attributes if isinstance(value, CONTAINERS) else names)
+            if isinstance(value, CONTAINERS):  # which may keep its items in an attribute
+                for inner in (item for item in attributes.values() if isinstance(item, dict | list)):
+                    self.references(inner)
+
     def entries(self, mapping: Mapping[str, Any], keys: Iterable[str]) -> None:
         for key in keys:
             if key in mapping and self._is_new(id(mapping), key):
@@ -44,7 +65,7 @@ class Watch:
             self._holders.append(holder)
             self._referents += gc.get_referents(holder)
 
-    def array(self, array: np.ndarray) -> None:
+    def _array(self, array: np.ndarray) -> None:
         if self._is_new(id(array)):
             self._arrays.append(array)
             self._samples.append(_sample(array))

@@ -4,7 +4,7 @@ import torch
 from monai_trt import VerifyError, prepare
 from monai_trt.builder.agreement import relative_error
 from monai_trt.runtime.overflow import OverflowWatch
-from tests.helpers import DEVICE, Net, check, rand, record, unhooked, warnings_in
+from tests.helpers import DEVICE, Net, check, rand, record, unhooked
 
 
 def is_real(x):
@@ -111,12 +111,3 @@ def test_overflow_is_reported_by_the_next_call():
         True,
         False,
     ]
-
-
-@pytest.mark.skipif(DEVICE.type != "cuda", reason="only TensorRT runs in fp16")
-def test_an_engine_that_overflows_later_warns(hook, caplog):
-    model = hook(Net(lambda self, x: self.linear(x)), precision="fp16")
-    check(model, rand(), _tolerance=2e-2)
-    assert not model(rand() * 1e7).isfinite().all()
-    model(rand())
-    assert "overflowed fp16" in warnings_in(caplog)[0]

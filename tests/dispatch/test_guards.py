@@ -26,6 +26,10 @@ CHANGES = {
     "no parameter": lambda m: setattr(m.linear, "bias", None),
     "new child": lambda m: setattr(m, "linear", nn.Linear(4, 4, device=DEVICE)),
     "new data": lambda m: setattr(m.linear.bias, "data", rand(4)),
+    "through .data": lambda m: m.linear.weight.data[2, 1].add_(1),
+    "through another tensor": lambda m: rand(0).set_(m.linear.bias.untyped_storage()).add_(1),
+    "transposed data": lambda m: setattr(m.linear.weight, "data", m.linear.weight.data.t()),
+    "shared memory": lambda m: m.share_memory().linear.bias.data.add_(1),
     "through bfloat16": lambda m: m.bfloat16().float(),
     "parametrised": lambda m: nn.utils.parametrize.register_parametrization(m.linear, "bias", nn.Softplus()),
 }
@@ -37,7 +41,7 @@ def test_changed_weights_are_noticed(hook, change):
     before = check(model, x)
     CHANGES[change](model)
     assert not torch.equal(check(model, x), before)
-    assert len(model._trt_compiler._pool.runners) == 1 and record(model).builds == 2
+    assert len(model._trt_compiler._pool.shelf.runners) == 1 and record(model).builds == 2
 
 
 def test_weights_that_torch_does_not_register(hook):
@@ -57,14 +61,22 @@ def test_shared_weights_and_appended_children(hook):
     check(model, rand())
 
 
-def test_release_picks_up_what_cannot_be_noticed(hook):
-    model = Net(lambda self, x: self.linear(x) * self.gain)
-    model.gain = 2
-    check(hook(model), rand())
-    model.gain = 3
-    model.linear.weight.data.add_(1)
+def test_release_picks_up_a_single_value_of_a_large_weight(hook):
+    model = hook(nn.Linear(4, 2**15))
+    before = check(model, x := rand())
+    model.bias.data[1] += 100
     release(model)
-    check(model, rand())
+    assert (check(model, x) - before).max() > 99
+
+
+def test_folds_that_are_loaded_under_inference_mode(hook):
+    model, folds = hook(Net().double()), [Net().state_dict() for _ in range(2)]
+    with torch.inference_mode():
+        model.float()
+        for fold in folds * 2:
+            model.load_state_dict(fold)
+            check(model, rand())
+    assert record(model).builds == 2
 
 
 def test_inference_mode(hook):

@@ -1,4 +1,5 @@
 import gc
+import logging
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -6,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import torch
 
 from monai_trt import trt_compile
+from monai_trt.reporting import Announcement
 from tests.helpers import DEVICE, Net, assert_same, check, rand, record
 
 
@@ -43,3 +45,16 @@ def test_calls_leak_no_objects_and_a_deleted_model_frees_its_engine(hook):
     del model
     gc.collect()
     assert engine() is None and weight() is None
+
+
+def test_a_warm_call_does_not_wait_for_another_shapes_build(base):
+    class Caller(logging.Logger):
+        def info(self, message):
+            if isinstance(message, Announcement) and record(model).builds:
+                results.append(threads.submit(model, x).result(timeout=60))
+
+    model, x, results = Net().to(DEVICE).eval(), rand(), []
+    expected = check(trt_compile(model, base, {"precision": "fp32"}, logger=Caller("caller")), x)
+    with ThreadPoolExecutor(1) as threads:
+        model(rand(3, 4))
+    assert len(results) == 2 and all(torch.equal(result, expected) for result in results)

@@ -1,4 +1,4 @@
-"""The graphs around our kernels, with PyTorch in the kernels' place, and their builds. test_on_gpu.py runs the kernels."""
+"""The graphs around our kernels, with PyTorch in the kernels' place, and their builds."""
 
 import inspect
 import json

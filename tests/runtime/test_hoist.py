@@ -47,6 +47,10 @@ def test_the_first_stage_runs_once_for_each_value(hook, runs):
         check(model, rand(), [rand()], 2.0)
     assert first_stage_runs() == 5
 
+    check(model, rand(), [condition := rand()], 2.0)
+    condition.data.neg_()
+    check(model, rand(), [condition], 2.0)
+
 
 def test_an_inference_tensor_is_recomputed(hook, caplog):
     model = hook(Net(conditioned), hoist=["x_condition", "gain"])

@@ -33,16 +33,15 @@ def test_each_thread_on_a_stream_of_its_own(hook, use_cuda_graph):
 
 
 @pytest.mark.parametrize("use_cuda_graph", [False, True])
-def test_a_call_does_not_wait_for_the_gpu(hook, caplog, use_cuda_graph):
-    model, x = (
-        hook(Net(lambda self, x, scale: self.linear(x) * scale), precision="fp16", use_cuda_graph=use_cuda_graph),
-        rand(),
-    )
+def test_a_call_does_not_wait_for_its_engine(hook, caplog, monkeypatch, use_cuda_graph):
+    model = hook(Net(lambda self, x, scale: self.linear(x) * scale), precision="fp16", use_cuda_graph=use_cuda_graph)
     for _ in range(3):
-        check(model, x, 2.0, _tolerance=2e-2)
+        check(model, x := rand(64, 4), 2.0, _tolerance=2e-2)
+    engine = type(model._trt_compiler.engine)
+    run = engine.__call__
+    monkeypatch.setattr(engine, "__call__", lambda *args: (run(*args), torch.cuda._sleep(4_000_000_000))[0])
     gc.collect()  # freeing an earlier test's engine does wait
     torch.cuda.synchronize()
-    torch.cuda._sleep(4_000_000_000)
     model(x, 3.0)
     assert not torch.cuda.current_stream().query()
     assert (model._trt_compiler.engine._replay is not None) == use_cuda_graph and not warnings_in(caplog)

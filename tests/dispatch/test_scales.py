@@ -1,0 +1,155 @@
+"""Later inputs, on other scales than the first."""
+
+import logging
+import random
+
+import pytest
+import torch
+from monai.inferers import sliding_window_inference
+from torch import nn
+
+from monai_trt import release
+from monai_trt.backends.onnxruntime import OnnxRuntime
+from monai_trt.call.scales import ScaleRange, measure
+from tests.helpers import DEVICE, Net, assert_same, check, rand, record, unhooked, warnings_in
+
+
+@pytest.fixture
+def half(monkeypatch):
+    """On a CPU, ONNX Runtime runs the fp16 graph too, and rounds to fp16 between its nodes."""
+    monkeypatch.setattr(OnnxRuntime, "precision", lambda self, wanted: wanted)
+
+
+@pytest.fixture
+def later_checks(caplog):
+    caplog.set_level(logging.INFO, "monai_trt")
+    return lambda: caplog.text.count("on an input of another scale")
+
+
+def small(function=lambda self, x: self.body(x)):
+    model = Net(function)
+    norm = nn.InstanceNorm3d(4, affine=True)
+    nn.init.normal_(norm.bias)
+    model.body = nn.Sequential(nn.Conv3d(1, 4, 3, padding=1), norm, nn.LeakyReLU(), nn.Conv3d(4, 3, 1))
+    return model
+
+
+def scan(scale=1.0):
+    return rand(1, 1, 24, 24, 24).abs() * scale
+
+
+def wrong_above(limit):
+    """As an engine that overflows."""
+    return Net(lambda self, x: self.linear(x if type(x) is torch.Tensor else x.clamp(-limit, limit)))
+
+
+def test_scans_on_any_scale_are_right_and_the_first_engine_stays_in_use(hook, half, later_checks):
+    model = hook(small(), precision="fp16")
+    for scale in (1, 30000, 1e-3, 1e-5, 1):
+        check(model, scan(scale), _tolerance=2e-2)
+    assert record(model).precision == "fp16" and 2 <= record(model).builds <= 4
+
+    release(model)
+    before = record(model).builds, later_checks()
+    for scale in (1e-5, 1, 30000, 1e-3):
+        check(model, scan(scale), _tolerance=2e-2)
+    assert (record(model).builds, later_checks()) == before
+
+
+@pytest.mark.parametrize("first", [1, 5000])
+def test_no_overflow_hides_behind_an_argmax(hook, half, first):
+    model = hook(small(lambda self, x: self.body(x).argmax(1)), precision="fp16")
+    for scale in (first, 10000, 20000, 40000):
+        x = scan(scale)
+        assert (model(x) != model.orig_forward(x)).float().mean() < 1e-2
+    assert record(model).engine_calls == 4
+
+
+def test_an_overflow_within_the_verified_range_is_caught_before_an_argmax(hook, half):
+    model = Net(lambda self, x: self.wide(x).argmax(1))
+    model.wide = nn.Linear(4096, 3, bias=False)
+    model.wide.weight.data.uniform_(20, 21)
+    hook(model, precision="fp16")
+    model(rand(8, 4096) / 4)
+    x = rand(8, 4096) / 4 + 1
+    assert torch.equal(model(x), model.orig_forward(x))
+
+
+def test_pytorch_answers_only_the_inputs_that_no_engine_meets(hook, caplog, later_checks):
+    model = hook(wrong_above(100))
+    for each in (model, model, hook(unhooked(model))):
+        check(each, rand(64, 4))
+        check(each, rand(64, 4) * 1000, _engines=0)
+    assert later_checks() == 1 and record(model).builds == 1
+    assert "input 'x' reaches" in warnings_in(caplog)[0]
+
+
+def test_each_image_of_a_batch_and_each_input_counts(hook, later_checks):
+    model = hook(Net(lambda self, x, y, gain: self.linear(x) * gain + y.float()))
+    x, y = rand(2, 9, 4), torch.arange(4, dtype=torch.int16, device=DEVICE)
+    faint = x * torch.tensor([1, 1e-3], device=DEVICE).view(2, 1, 1)
+    calls = [(x, y, 1.0), (faint, y, 1.0), (x, y * 1000, 1.0), (x, y, 1e4), (x, y, 1e-4), (x / 99 + 3, y, 1.0)]
+    for count, call in enumerate(calls):
+        check(model, *call), check(model, *call)
+        assert later_checks() == count
+
+
+def test_without_verify_another_scale_is_warned_of_once(hook, caplog):
+    model = hook(Net(), verify=False)
+    for scale in (1, 2, 0, 0.5):
+        check(model, rand(64, 4) * scale)
+    assert not warnings_in(caplog)
+    for scale in (1e3, 1e6):
+        check(model, rand(64, 4) * scale)
+    assert len(warnings_in(caplog)) == 1 and "verify is off" in warnings_in(caplog)[0]
+
+
+def test_without_memory_for_a_later_check_the_engine_answers_with_a_warning(hook, caplog):
+    def forward(self, x):
+        if type(x) is torch.Tensor and x.max() > 100:
+            torch.empty(2**50, device=x.device)
+        return self.linear(x)
+
+    check(model := hook(Net(forward)), rand())
+    assert_same(model(x := rand() * 1e4), model.linear(x))
+    assert record(model).engine_calls == 2 and "too little memory" in warnings_in(caplog)[0]
+
+
+def test_a_sliding_window_with_air_needs_few_checks(hook, half, later_checks):
+    axis = torch.linspace(-2, 2, 96, device=DEVICE) ** 2
+    body = (axis[:, None, None] + axis[:, None] + axis < 1.5) * (0.5 + rand(96, 96, 96) / 9)
+    model, x = hook(small(), precision="fp16"), body[None, None]
+    with torch.no_grad():
+        results = [sliding_window_inference(x, [24] * 3, 1, each, 0.5) for each in (model, model.orig_forward)]
+    assert_same(*results, 2e-2)
+    assert record(model).engine_calls > 300 and later_checks() <= 5
+
+
+def test_a_diffusion_run_needs_few_checks(hook, later_checks):
+    model = hook(Net(lambda self, x, t: self.linear(x) + (t / 999).cos()))
+    with torch.no_grad():
+        for t in reversed(range(1000)):
+            model(rand(64, 4) * (0.3 + t / 1400), torch.full((1,), float(t), device=DEVICE))
+    assert record(model).engine_calls == 1000 and later_checks() <= 3
+
+
+def test_nan_in_a_later_input_comes_out_as_in_pytorch(hook):
+    model = hook(Net(lambda self, x: self.linear(x).relu().amax(1)))
+    check(model, x := rand(8, 4))
+    x[3, 1] = torch.nan
+    torch.testing.assert_close(model(x), model.orig_forward(x), equal_nan=True, rtol=5e-3, atol=5e-3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_range_holds_what_has_passed_and_not_what_has_missed(seed):
+    rng, verified = random.Random(seed), ScaleRange()
+    for _ in range(10):
+        x = rand(2, 3, 4, 4) * rng.choice([0, 10 ** rng.uniform(-9, 9)]) + rng.choice([0, 1, -1000])
+        x[0, 0, 0, 0] = rng.choice([0, 0, torch.nan, -torch.inf])
+        scales = measure({"x": x, "gain": rng.random()})
+        if rng.random() < 0.5:
+            verified = verified.after_pass(scales, rng.uniform(1, 20), rng.uniform(0, 20))
+            assert not verified.beyond(scales) and not verified.has_missed(scales)
+        else:
+            verified = verified.after_miss(scales)
+            assert verified.has_missed(scales)
