@@ -12,7 +12,6 @@ from monai_trt.torch_internals import (
     Dropout,
     RunningNorm,
     is_transformed,
-    tree_leaves,
 )
 
 
@@ -35,8 +34,8 @@ def require_plain_execution() -> None:
         raise NeedsPyTorch("It is being traced, vmapped or differentiated. Call it directly to use an engine.")
 
 
-def require_no_gradients(inputs: Any) -> None:
-    if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(inputs)):
+def require_no_gradients(inputs: list[Any]) -> None:
+    if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in inputs):
         raise NeedsPyTorch("An input requires grad. Call the model under torch.no_grad() to use an engine.")
 
 

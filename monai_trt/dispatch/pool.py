@@ -111,7 +111,7 @@ class Pool:
         return Answer(call, runner, tensors, (self._snapshot or snapshot).parameters)
 
     def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Snapshot, Call]:
-        snapshot = self._current((args, kwargs))
+        snapshot = self._current(args, kwargs)
         training = snapshot.training()
         if training != self._harmless_training or snapshot.has_hooks():
             require_inference(self._loader.module)
@@ -120,12 +120,12 @@ class Pool:
         require_plain_inputs(call.leaves)
         return snapshot, call
 
-    def _current(self, arguments: Any = ()) -> Snapshot:
+    def _current(self, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Snapshot:
         if (snapshot := self._snapshot) and snapshot.is_current():
             return self._including_new_plans(snapshot, snapshot.weights)
         try:  # these two spare a training loop a snapshot at every step
             require_inference(self._loader.module)
-            require_no_gradients(arguments)
+            require_no_gradients([*args, *(kwargs or {}).values()])
         except NeedsPyTorch:
             self._drop(lambda plan: True)
             raise
@@ -175,7 +175,7 @@ class Pool:
                 raise
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        snapshot = self._current((args, kwargs))
+        snapshot = self._current(args, kwargs)
         require_inference(self._loader.module)
         call = read_call(self._signature, args, kwargs, snapshot.device, snapshot.training())
         if not any(plan.assumptions in snapshot.holding and plan.serves(call) for plan in self._plans()):

@@ -9,15 +9,11 @@ from monai.inferers import sliding_window_inference
 from torch import nn
 
 from monai_trt import release
-from monai_trt.backends.onnxruntime import OnnxRuntime
+from monai_trt.backends import choose_backend
+from monai_trt.builder import assembly
 from monai_trt.call.scales import ScaleRange, measure
-from tests.helpers import DEVICE, Net, assert_same, check, rand, record, unhooked, warnings_in
-
-
-@pytest.fixture
-def half(monkeypatch):
-    """On a CPU, ONNX Runtime runs the fp16 graph too, and rounds to fp16 between its nodes."""
-    monkeypatch.setattr(OnnxRuntime, "precision", lambda self, wanted: wanted)
+from monai_trt.graph.precision import Precision, lowered
+from tests.helpers import DEVICE, Net, assert_same, check, needs_gpu, rand, record, unhooked, warnings_in
 
 
 @pytest.fixture
@@ -43,7 +39,8 @@ def wrong_above(limit):
     return Net(lambda self, x: self.linear(x if type(x) is torch.Tensor else x.clamp(-limit, limit)))
 
 
-def test_scans_on_any_scale_are_right_and_the_first_engine_stays_in_use(hook, half, later_checks):
+@needs_gpu
+def test_scans_on_any_scale_are_right_and_the_first_engine_stays_in_use(hook, later_checks):
     model = hook(small(), precision="fp16")
     for scale in (1, 30000, 1e-3, 1e-5, 1):
         check(model, scan(scale), _tolerance=2e-2)
@@ -56,8 +53,9 @@ def test_scans_on_any_scale_are_right_and_the_first_engine_stays_in_use(hook, ha
     assert (record(model).builds, later_checks()) == before
 
 
+@needs_gpu
 @pytest.mark.parametrize("first", [1, 5000])
-def test_no_overflow_hides_behind_an_argmax(hook, half, first):
+def test_no_overflow_hides_behind_an_argmax(hook, first):
     model = hook(small(lambda self, x: self.body(x).argmax(1)), precision="fp16")
     for scale in (first, 10000, 20000, 40000):
         x = scan(scale)
@@ -65,7 +63,8 @@ def test_no_overflow_hides_behind_an_argmax(hook, half, first):
     assert record(model).engine_calls == 4
 
 
-def test_an_overflow_within_the_verified_range_is_caught_before_an_argmax(hook, half):
+@needs_gpu
+def test_an_overflow_within_the_verified_range_is_caught_before_an_argmax(hook):
     model = Net(lambda self, x: self.wide(x).argmax(1))
     model.wide = nn.Linear(4096, 3, bias=False)
     model.wide.weight.data.uniform_(20, 21)
@@ -73,6 +72,34 @@ def test_an_overflow_within_the_verified_range_is_caught_before_an_argmax(hook, 
     model(rand(8, 4096) / 4)
     x = rand(8, 4096) / 4 + 1
     assert torch.equal(model(x), model.orig_forward(x))
+
+
+def test_a_repair_is_a_second_plan_beside_the_first(hook, monkeypatch, later_checks):
+    def saturating(model, precision):
+        model = lowered(model, Precision("fp32"))
+        if precision.name == "fp16":
+            next(node for node in model.graph if node.op_type == "Sinh").op_type = "Tanh"
+        return model
+
+    monkeypatch.setattr(type(choose_backend("auto", DEVICE)), "precision", lambda self, wanted: wanted)
+    monkeypatch.setattr(assembly, "lowered", saturating)
+    model = hook(Net(lambda self, x: (x / 1000).sinh() * 1000), precision="fp16")
+    for each in (model, model, hook(unhooked(model), precision="fp16")):
+        for scale, precision in [(1, "fp16"), (1000, "tf32"), (1, "fp16")]:
+            check(each, rand(64, 4) * scale)
+            assert record(each).precision == precision
+    assert (record(model).builds, record(each).builds, later_checks()) == (2, 0, 1)
+
+
+def test_non_finite_values_before_an_argmax_are_looked_into(hook):
+    def forward(self, x):
+        y = self.linear(x)
+        return (y if type(x) is torch.Tensor else y * (1 + 0 * (x[:, :1] + 4).sqrt())).argmax(1)
+
+    model, x = hook(Net(forward)), rand(64, 4).clamp(-2, 2)
+    check(model, x)
+    x[:, 0] = -5
+    check(model, x, _engines=0)
 
 
 def test_pytorch_answers_only_the_inputs_that_no_engine_meets(hook, caplog, later_checks):
@@ -115,7 +142,7 @@ def test_without_memory_for_a_later_check_the_engine_answers_with_a_warning(hook
     assert record(model).engine_calls == 2 and "too little memory" in warnings_in(caplog)[0]
 
 
-def test_a_sliding_window_with_air_needs_few_checks(hook, half, later_checks):
+def test_a_sliding_window_with_air_needs_few_checks(hook, later_checks):
     axis = torch.linspace(-2, 2, 96, device=DEVICE) ** 2
     body = (axis[:, None, None] + axis[:, None] + axis < 1.5) * (0.5 + rand(96, 96, 96) / 9)
     model, x = hook(small(), precision="fp16"), body[None, None]
