@@ -1,6 +1,5 @@
 """Changes of anything but weights, between calls and during a build."""
 
-import logging
 from collections import UserDict
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -154,11 +153,10 @@ def test_a_patched_library_function_is_in_the_key(hook):
     assert (record(patched).builds, record(plain).builds) == (1, 0)
 
 
-class Meddler(logging.Logger):
+class Meddler:
     """Acts in the middle of a build, as another thread may."""
 
     def __init__(self, **actions):
-        super().__init__("meddler")
         self.actions = actions
 
     def info(self, message):

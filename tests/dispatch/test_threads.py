@@ -1,5 +1,4 @@
 import gc
-import logging
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -48,13 +47,13 @@ def test_calls_leak_no_objects_and_a_deleted_model_frees_its_engine(hook):
 
 
 def test_a_warm_call_does_not_wait_for_another_shapes_build(base):
-    class Caller(logging.Logger):
+    class Caller:
         def info(self, message):
             if isinstance(message, Announcement) and record(model).builds:
                 results.append(threads.submit(model, x).result(timeout=60))
 
     model, x, results = Net().to(DEVICE).eval(), rand(), []
-    expected = check(trt_compile(model, base, {"precision": "fp32"}, logger=Caller("caller")), x)
+    expected = check(trt_compile(model, base, {"precision": "fp32"}, logger=Caller()), x)
     with ThreadPoolExecutor(1) as threads:
         model(rand(3, 4))
     assert len(results) == 2 and all(torch.equal(result, expected) for result in results)
