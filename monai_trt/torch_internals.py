@@ -45,6 +45,7 @@ class Internal(Enum):
     """What we replace or watch for a while. Its module is imported on first use, as some take seconds."""
 
     CALL_MODULE = "torch.nn:Module._call_impl"
+    COMPILER_FOR_STANCE = "torch._dynamo.eval_frame:_callback_from_stance"
     COMPILE_LOCK = "torch._dynamo.convert_frame:compile_lock"
     COMPILING_FLAG = "torch.compiler:_is_compiling_flag"
     DISABLE_BACKENDS = "torch.export._trace:_ignore_backend_decomps"
@@ -58,6 +59,7 @@ class Internal(Enum):
     MUTE_SET_RNG_STATE = "torch._functorch.aot_autograd:patch"
     OVERRIDE_BUILTINS = "torch.export._trace:_override_builtin_ops"
     PRE_DISPATCH_MODES = "torch._ops:mode_stack_state_for_pre_dispatch"
+    SET_STANCE = "torch.compiler:set_stance"
     TRANSLATE_NODE = "torch.onnx._internal.exporter._core:_handle_call_function_node_with_lowering"
     USES_CUDNN = "torch._C:_get_cudnn_enabled"
     USES_ONEDNN = "torch._C:_get_mkldnn_enabled"

@@ -54,6 +54,7 @@ def _stand_ins(patches: ExitStack) -> dict[Internal, Callable[..., Any]]:
         Internal.EXPORT_TO_ONNX: lambda original, *args, **kwargs: inspect.unwrap(original)(*args, **kwargs),
         Internal.OVERRIDE_BUILTINS: _override_builtins,
         Internal.DISABLE_BACKENDS: _disable_backends,
+        Internal.SET_STANCE: _set_stance,
         Internal.MUTE_SET_RNG_STATE: lambda *_: nullcontext(),
         # Only the buffers of the outermost module are watched, and ours has none.
         Internal.WATCH_BUFFERS: lambda *_: RemovableHandle(OrderedDict()),
@@ -115,6 +116,12 @@ def _disable_backends(_: Any) -> Iterator[None]:
         patched_here(*Internal.USES_ONEDNN.place(), lambda: False),
     ):
         yield
+
+
+def _set_stance(original: Any, stance: str = "default", **settings: Any) -> Any:
+    if stance == "force_eager" and Internal.COMPILER_FOR_STANCE.get():
+        return patched_here(*Internal.COMPILER_FOR_STANCE.place(), do_nothing)
+    return original(stance, **settings)
 
 
 def _unless_for_a_tracer(set_state: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

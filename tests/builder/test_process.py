@@ -68,7 +68,7 @@ def test_an_export_is_silent(hook, capfd, caplog, recwarn, fails):
 
 def test_other_threads_keep_their_pytorch(hook):
     x = torch.linspace(-1, 1, 200, device=DEVICE).view(2, 4, 25)
-    compiled = torch.compile(lambda x: x.sin() + 1, backend="eager")
+    compiled = torch.compile(lambda x: x.sin(), backend=lambda graph, _: lambda x: (x.cos(),))  # to tell it from eager
 
     def train():
         torch.manual_seed(0)
@@ -101,15 +101,14 @@ def test_the_tracer_keeps_what_other_threads_do_not_see(hook):
         assert_same(model(x), torch.maximum(model.linear(x), x))
 
 
-def test_the_operators_of_cudnn_and_onednn_stay_out_of_the_graph(hook):
-    def forward(self, x):
-        x, state = self.norm(self.convolution(x)), [x.new_zeros(1, 3, 4)] * 2
-        return torch.lstm(x, state, list(self.weights), False, 1, 0, False, False, False)[0]
-
-    model = Net(forward)
-    model.convolution, model.norm = nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3)
-    model.weights = nn.ParameterList([torch.randn(16, 4), torch.randn(16, 4)])
-    check(hook(model), rand(2, 3, 4))
+def test_a_trace_neither_compiles_a_function_nor_spoils_it(hook):
+    graphs = []
+    compiled = torch.compile(lambda x: x.tanh() + 1, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    with torch.no_grad():
+        model, x = hook(Net(lambda self, x: compiled(self.linear(x))), verify=False), rand()
+        result, compiled_by_then = model(x), len(graphs)
+        assert_same(result, model.orig_forward(x))
+    assert compiled_by_then == 0 and len(graphs) == 1 and record(model).engine_calls == 1
 
 
 def branches(self, x):
