@@ -5,6 +5,15 @@ import torch
 
 
 def to_onnx(program: torch.export.ExportedProgram, opset: int) -> ir.Model:
-    exported = torch.onnx.export(program, opset_version=opset, verbose=False)
+    # These import onnxscript, which takes a second that a cached plan does not need.
+    from monai_trt.export.operators import translations
+    from monai_trt.export.operators.sizes import check_sizes
+    from monai_trt.export.optimiser import optimise
+
+    check_sizes(program)
+    exported = torch.onnx.export(
+        program, opset_version=opset, custom_translation_table=translations(opset), optimize=False, verbose=False
+    )
     assert exported is not None
+    optimise(exported.model)
     return exported.model

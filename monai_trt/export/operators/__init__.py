@@ -1,0 +1,18 @@
+"""Our translations of the operators whose usual ones differ from PyTorch for some values or sizes.
+
+Each is traced by torch's exporter: it is called with the operator's arguments, and `op` and arithmetic add nodes.
+Only the arguments know their types, so a number that meets another value goes through CastLike.
+"""
+
+from monai_trt.export.operators import attention, division, exponentials, resizing, unsupported
+from monai_trt.export.operators.opsets import Translations
+
+
+def translations(opset: int) -> Translations:
+    return {
+        **attention.translations(opset),
+        **division.TRANSLATIONS,
+        **exponentials.TRANSLATIONS,
+        **resizing.TRANSLATIONS,
+        **unsupported.TRANSLATIONS,
+    }

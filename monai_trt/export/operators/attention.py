@@ -1,0 +1,42 @@
+"""Attention gives zeros for a query from which the mask hides every key. A softmax gives NaN there, or the average."""
+
+import math
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
+
+from monai_trt.export.operators.opsets import Translations, aten, op, op23
+
+
+def translations(opset: int) -> Translations:
+    def attention(*args: Any, **kwargs: Any) -> Any:  # the exporter warns about a partial
+        return _attention(opset >= 23, *args, **kwargs)
+
+    return {aten.scaled_dot_product_attention.default: attention}
+
+
+def _attention(
+    has_node: bool,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    fits_node = all(len(item.shape) == 4 for item in (query, key, value)) and not dropout_p
+    if has_node and fits_node and (enable_gqa or query.shape[1] == key.shape[1] == value.shape[1]):
+        result, *_ = op23.Attention(query, key, value, attn_mask, scale=scale, is_causal=is_causal)
+    else:
+        result = aten_scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+        )
+    return result if attn_mask is None else op.Where(_is_blind(attn_mask), op.CastLike(0.0, query), result)
+
+
+def _is_blind(mask: Any) -> Any:
+    hidden = 0.0 if mask.dtype == ir.DataType.BOOL else -math.inf
+    return op.Equal(op.ReduceMax(op.Cast(mask, to=ir.DataType.FLOAT), [-1]), op.Constant(value_float=hidden))
