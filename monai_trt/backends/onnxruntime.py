@@ -13,10 +13,14 @@ import torch
 
 from monai_trt.errors import BuildError, RunError
 from monai_trt.graph import onnx_file
+from monai_trt.graph.mends import mended
 from monai_trt.graph.rewrites import PLAIN
 from monai_trt.options import Profile
 from monai_trt.plan.target import Target
 from monai_trt.reporting import Log
+
+# These would turn a norm that is spelled out into one of the kernels that lose digits.
+_LOSSY_FUSIONS = ["LayerNormFusion", "LayerNormFusionL1", "LayerNormFusionL2", "SimplifiedLayerNormFusion"]
 
 
 class OnnxRuntime:
@@ -34,6 +38,7 @@ class OnnxRuntime:
     def build(
         self, model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Log
     ) -> bytes:
+        model = mended(model)  # here, since a failed engine is tried again without its target's rewrites
         if onnx_file.fits_inline(model):
             return onnx_file.to_bytes(model)
         plan = io.BytesIO()
@@ -59,7 +64,9 @@ class Session:
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.force_spinning_stop", "1")  # torch needs the cores between calls
         try:
-            self._session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+            self._session = ort.InferenceSession(
+                model, options, providers=["CPUExecutionProvider"], disabled_optimizers=_LOSSY_FUSIONS
+            )
         except Exception as error:
             raise BuildError(f"ONNX Runtime rejected the graph: {error}") from error
         self._inputs = [value.name for value in self._session.get_inputs()]

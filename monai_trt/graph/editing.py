@@ -27,6 +27,12 @@ class Editor:
         self.insert(ir.node(op_type, values, attributes, outputs=[result], name=result.name))
         return result
 
+    def untyped(self, op_type: str, *inputs: ir.Value | np.ndarray | None, **attributes: Any) -> ir.Value:
+        """For a graph that goes straight to a backend, which infers the types and shapes itself."""
+        result = self.node(op_type, inputs, (), **attributes)
+        result.type = result.shape = None
+        return result
+
     def value(self, dtype: ir.DataType | None, shape: Sequence[Any]) -> ir.Value:
         return ir.val(next(self._names), dtype, ir.Shape(shape))
 

@@ -33,6 +33,8 @@ def rewrite(model: ir.Model) -> int:
 def _is_foldable(node: ir.Node) -> bool:
     if node.domain or node.op_type in _KEPT or any(value.is_graph_output() for value in node.outputs):
         return False
+    if node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest":
+        return False  # ONNX Runtime would pick other neighbours than PyTorch
     tensors = [constant(value) for value in node.inputs if value is not None]
     read = sum(tensor.nbytes for tensor in tensors if tensor is not None)
     written = sum(map(_bytes, node.outputs))
