@@ -85,7 +85,8 @@ class Effects(TorchDispatchMode):
 
     def _holds_a_generator(self, names: set[str]) -> bool:
         """Draws through such a reference cannot be told from those of another thread."""
-        return bool(names & _NAMES_OF_A_GENERATOR) or any(map(is_global_generator, self._before.closures.values()))
+        variables = (cell.cell_contents for cell in self._before.closures.values())
+        return bool(names & _NAMES_OF_A_GENERATOR) or any(map(is_global_generator, variables))
 
 
 def _readable(path: str) -> str:

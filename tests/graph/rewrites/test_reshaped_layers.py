@@ -3,15 +3,14 @@
 import numpy as np
 import pytest
 
-from monai_trt.kernels.partition import marking as own_kernels
+from monai_trt.graph.rewrites import deep_convolution, narrow_convolution
+from monai_trt.kernels.convolution import matcher
 from tests.graph.rewrites.cases import (
     apply_rewrites,
     assert_left,
     assert_rewritten,
     convolution,
-    deep_convolution,
     model_of,
-    narrow_convolution,
     node,
     random,
 )
@@ -133,7 +132,7 @@ def test_other_group_norms_are_left(change):
 @pytest.mark.parametrize("inputs", [1, 2, 4])
 @pytest.mark.parametrize("kernel", [1, 3])
 def test_few_inputs(inputs, kernel, monkeypatch):
-    monkeypatch.setattr(own_kernels, "LEAST_VOXELS", 1)
+    monkeypatch.setattr(matcher, "LEAST_VOXELS", 1)
     assert_rewritten(convolution((16, 17, 19), inputs, 8, kernel=kernel, bias=inputs > 1), few_inputs=1)
 
 
