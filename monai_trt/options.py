@@ -41,6 +41,7 @@ class Options:
     tolerance: float | None = None
     hoist: tuple[str, ...] = ()
     max_engines: int = 8
+    kernels: str = "auto"
     is_part: bool = False  # no key of `args`: the hook was placed by a parent that failed
 
     def notes(self) -> list[str]:
@@ -151,6 +152,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "verify": flag,
     "tolerance": _tolerance,
     "hoist": _names,
+    "kernels": partial(choice, choices=("auto", "portable", "none")),
     "max_engines": partial(integer, least=1),
 }
 OPTION_NAMES = frozenset(_PARSERS)

@@ -21,6 +21,7 @@ class Status:
     reason: str | None = None
     error: float | None = None
     plans: list[str] = field(default_factory=list)
+    speedup: float | None = None  # PyTorch's time over the engine's, when the latest plan was verified
 
 
 class Announcement(str):

@@ -12,8 +12,8 @@ INSTALL_TENSORRT = (
 )
 
 
-def choose_backend(name: str, device: torch.device) -> Backend:
-    """`name` is the option `backend`."""
+def choose_backend(name: str, device: torch.device, kernels: str = "auto") -> Backend:
+    """`name` and `kernels` are the options `backend` and `kernels`."""
     fitting = "tensorrt" if device.type == "cuda" else "onnxruntime"
     if name not in ("auto", fitting):
         needed = "CUDA" if name == "tensorrt" else "CPU"
@@ -29,4 +29,4 @@ def choose_backend(name: str, device: torch.device) -> Backend:
     except (ImportError, OSError) as error:
         message = f"TensorRT cannot be used ({error}). {INSTALL_TENSORRT}"
         raise (NeedsPyTorch if name == "auto" else BuildError)(message) from error
-    return TensorRT(device)
+    return TensorRT(device, kernels)

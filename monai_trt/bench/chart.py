@@ -10,8 +10,9 @@ from monai_trt.bench.report import times
 
 _BARS = {
     "monai-trt": ("#1b7f4b", ["monai_trt"]),
+    "monai-trt, portable": ("#7fbf9b", ["portable"]),
     "plain TensorRT": ("#5b8db8", ["plain"]),
-    "torch.compile": ("#e0a040", ["compile", "compile_graphs"]),
+    "torch.compile": ("#e0a040", ["compile", "compile_graphs", "compile_last"]),
     "ONNX Runtime": ("#9a7bb5", ["onnxruntime"]),
     "Torch-TensorRT": ("#c4645a", ["torch_tensorrt"]),
     "MONAI's trt_compile": ("#888888", ["monai"]),

@@ -93,7 +93,7 @@ def _prepare(result: Result, work: Work, setting: Setting, folder: Path) -> Run:
         if result.runner == "monai_trt"
         else RUNNERS[result.runner](own, folder)
     )
-    if result.runner != "eager":  # it has nothing to prepare, and takes much memory while others do
+    if result.runner not in ("eager", "eager_last"):  # it has nothing to prepare, and takes much memory while others do
         _seconds(run, setting)
         result.cold_s = time.perf_counter() - started
     return run
@@ -145,7 +145,7 @@ def _measure(result: Result, run: Run, reference: list[torch.Tensor], setting: S
         times.append(_seconds(run, setting))
     low, median, high = statistics.quantiles(times)
     result.ms, result.spread_ms = 1000 * median, 1000 * (high - low)
-    if on_gpu and result.runner != "compile_graphs":  # whose memory sits in a pool of its own
+    if on_gpu and result.runner not in ("compile_graphs", "compile_last"):  # whose memory sits in a pool of its own
         result.peak_gb = (torch.cuda.max_memory_allocated() - resident) / 1e9
 
 

@@ -10,6 +10,7 @@ from statistics import geometric_mean
 import torch
 
 from monai_trt.bench.measure import Result
+from monai_trt.bench.runners import IN_PYTORCH
 from monai_trt.bench.volumes import VolumeResult, size_name
 from monai_trt.bench.workloads import Setting
 from monai_trt.diagnostics.machine import environment as machine_environment
@@ -61,6 +62,10 @@ def table(results: list[Result]) -> str:
     for peer in dict.fromkeys(result.runner for result in results if result.runner != "monai_trt"):
         if ratios := [ms / ours[work] for work, ms in times(results, peer).items() if work in ours]:
             notes.append(f"monai_trt is {geometric_mean(ratios):.2f} times as fast as {peer}, as a geometric mean")
+    best = times(results, *IN_PYTORCH)
+    for runner in ("monai_trt", "portable") if best != eager else ():
+        if ratios := [best[work] / ms for work, ms in times(results, runner).items() if work in best]:
+            notes.append(f"{runner} is {geometric_mean(ratios):.2f} times as fast as the best PyTorch of each work")
     return "\n".join([_markdown(rows), "", *notes])
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from monai_trt.bench.workloads import Work
 from monai_trt.diagnostics.measuring import plain_engine
 
 Run = Callable[[], Any]
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Unavailable(Exception):
@@ -62,6 +65,24 @@ def _eager(work: Work, folder: Path) -> Run:
     return under_autocast(work.network, work)
 
 
+def _channels_last(prepare: Callable[[Work, Path], Run]) -> Callable[[Work, Path], Run]:
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.contiguous(memory_format=_CHANNELS_LAST[tensor.ndim]) if tensor.ndim in _CHANNELS_LAST else tensor
+
+    def prepare_moved(work: Work, folder: Path) -> Run:
+        _need_gpu(work)
+        for weight in work.network.parameters():
+            weight.data = moved(weight.data)
+        return prepare(replace(work, inputs={name: moved(x) for name, x in work.inputs.items()}), folder)
+
+    return prepare_moved
+
+
+def _portable(work: Work, folder: Path) -> Run:
+    _need_gpu(work)
+    return ours(replace(work, args=work.args | {"kernels": "portable"}), folder / "portable")
+
+
 def _compiled(mode: str) -> Callable[[Work, Path], Run]:
     def prepare(work: Work, folder: Path) -> Run:
         _need_gpu(work)
@@ -105,11 +126,14 @@ def ours(work: Work, folder: Path, logger: Any = None) -> Run:
 RUNNERS: dict[str, Callable[[Work, Path], Run]] = {
     "eager": _eager,
     "monai_trt": ours,
+    "portable": _portable,
     "plain": _plain,
     "compile": _compiled("default"),
     "compile_graphs": _compiled("reduce-overhead"),
+    "eager_last": _channels_last(_eager),
+    "compile_last": _channels_last(_compiled("reduce-overhead")),
     "onnxruntime": _onnxruntime,
     "torch_tensorrt": _torch_tensorrt,
     "monai": _monai,
 }
-IN_PYTORCH = ("eager", "compile", "compile_graphs")
+IN_PYTORCH = ("eager", "compile", "compile_graphs", "eager_last", "compile_last")

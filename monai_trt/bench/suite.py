@@ -31,7 +31,7 @@ def run_benchmark(works: Sequence[str], runners: Sequence[str], setting: Setting
 
 def _groups(work: str, runners: Sequence[str], setting: Setting) -> list[list[str]]:
     """The runners that share a process."""
-    names = [name for name in runners if name in ("eager", "monai_trt") or work not in SAME_FOR_PEERS]
+    names = [name for name in runners if name in ("eager", "monai_trt", "portable") or work not in SAME_FOR_PEERS]
     if setting.device.type != "cuda":
         return [names]
     # cuDNN keeps its first choice for a convolution, so our verification would deny PyTorch its autotuning.

@@ -41,6 +41,12 @@ class Setting:
     def volume(self, batch: int, channels: int, size: int, half: bool = False) -> torch.Tensor:
         return self.noise(batch, channels, size, size, size, half=half)
 
+    def scan(self, batch: int, channels: int, *sizes: int) -> torch.Tensor:
+        """Smoothed noise. A small one has about a third of each size, in multiples of 32."""
+        sizes = tuple(size if size < 32 or not self.small else max(size // 96, 1) * 32 for size in sizes)
+        smooth = nn.functional.avg_pool3d(self.noise(batch, channels, *(size + 4 for size in sizes)), 5, 1)
+        return smooth / smooth.std()
+
 
 def _denoising(setting: Setting, size: int) -> dict[str, Any]:
     timesteps, modality = torch.tensor([700.5], device=setting.device), torch.tensor([1], device=setting.device)
@@ -88,6 +94,39 @@ def _unet_2d(setting: Setting) -> Work:
     return Work(network, {"x": setting.noise(batch, 3, size, size)})
 
 
+def _nnunet(setting: Setting, is_thick: bool = False) -> Work:
+    """As nnU-Net plans it for even voxels, or for thick slices."""
+    filters = [4, 8, 8, 8, 8, 8] if setting.quick else [32, 64, 128, 256, 320, 320]
+    kernels: list[Any] = [(1, 3, 3), (1, 3, 3), 3, 3, 3, 3] if is_thick else [3] * 6
+    strides: list[Any] = [1, (1, 2, 2), (1, 2, 2), 2, 2, (1, 2, 2)] if is_thick else [1, 2, 2, 2, 2, 2]
+    inputs, classes, sizes = (2, 3, (20, 320, 256)) if is_thick else (1, 25, (192 if setting.small else 128,) * 3)
+    network = nets.DynUNet(3, inputs, classes, kernels, strides, strides[1:], filters=filters)
+    return Work(network, {"x": setting.scan(1, inputs, *sizes)})
+
+
+def _unetr(setting: Setting) -> Work:
+    x = setting.scan(4, 1, 96, 96, 96)
+    return Work(nets.UNETR(1, 14, x.shape[2:]), {"x_in": x})
+
+
+def _mednext(setting: Setting) -> Work:
+    network = nets.MedNeXt(3, 8 if setting.quick else 32, 1, 14, kernel_size=3, use_residual_connection=True)
+    return Work(network, {"x": setting.scan(1, 1, 128, 128, 128)})
+
+
+def _densenet(setting: Setting) -> Work:
+    return Work(nets.DenseNet121(3, 1, 2), {"x": setting.scan(4, 1, 96, 96, 96)})
+
+
+def _resnet(setting: Setting) -> Work:
+    network = nets.resnet50(spatial_dims=3, n_input_channels=1, num_classes=2, conv1_t_stride=2)
+    return Work(network, {"x": setting.scan(4, 1, 128, 128, 96)})
+
+
+def _vnet(setting: Setting) -> Work:
+    return Work(nets.VNet(3, 1, 2), {"x": setting.scan(1, 1, 128, 128, 96)})
+
+
 WORKLOADS: dict[str, Callable[[Setting], Work]] = {
     "unet-64": partial(_unet, 64),
     "unet-64-fine": partial(_unet, 64, tolerance=3e-3),
@@ -99,6 +138,13 @@ WORKLOADS: dict[str, Callable[[Setting], Work]] = {
     "segresnet": _segresnet,
     "vista3d": _vista3d,
     "unet-2d": _unet_2d,
+    "nnunet": _nnunet,
+    "nnunet-thick": partial(_nnunet, is_thick=True),
+    "unetr": _unetr,
+    "mednext": _mednext,
+    "densenet": _densenet,
+    "resnet": _resnet,
+    "vnet": _vnet,
 }
 SAME_FOR_PEERS = ("unet-64-fine",)  # as another workload, so they are not measured again
 QUICK = ("segresnet", "unet-2d")

@@ -15,6 +15,7 @@ from monai_trt.builder.assembly import assemble
 from monai_trt.builder.candidates import Candidate, Candidates
 from monai_trt.builder.reference import Referee, Reference
 from monai_trt.builder.repair import BEYOND_ROUNDING, repairs
+from monai_trt.builder.speed import Speed, race
 from monai_trt.builder.verify import verified
 from monai_trt.call import ranges
 from monai_trt.call.signature import Call
@@ -59,7 +60,24 @@ class Builder:
             self.log.warning(f"{self._precision} missed the tolerance, so this engine runs in {manifest.precision}.")
         checked = "not verified" if manifest.error is None else f"error {manifest.error:.1e}"
         self.log.info(f"Plan ready after {time.monotonic() - started:.1f} s, {checked}")
-        return runner if reference else runner.with_manifest(scales=manifest.scales.after_pass(scales_of(call)))
+        if reference is None:
+            return runner.with_manifest(scales=manifest.scales.after_pass(scales_of(call)))
+        return self._timed(runner, call)
+
+    def _timed(self, runner: Runner, call: Call) -> Runner:
+        try:
+            speed = race(runner, self.referee.forward, call)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return runner
+        if speed.is_clearly_slower:
+            self.log.warn_once(
+                f"The engine takes {1000 * speed.engine:.1f} ms, and PyTorch only {1000 * speed.pytorch:.1f} ms. "
+                "Call uncompile(model), or hook only the submodules that gain.",
+                Speed,
+            )
+        return runner.with_manifest(speedup=speed.speedup)
 
     @property
     def _precision(self) -> str:

@@ -9,7 +9,18 @@ from torch import nn
 from monai_trt import Status, status
 from monai_trt.bundle.ids import as_typed
 
-_HEADER = ("module", "state", "backend", "precision", "built", "loaded", "engine calls", "PyTorch calls", "error")
+_HEADER = (
+    "module",
+    "state",
+    "backend",
+    "precision",
+    "built",
+    "loaded",
+    "engine calls",
+    "PyTorch calls",
+    "error",
+    "speedup",
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +58,8 @@ def _row(item: Hooked) -> tuple[str, ...]:
     record = item.record
     counts = record.builds, record.loads, record.engine_calls, record.fallback_calls
     error = "-" if record.error is None else f"{record.error:.1e}"
-    return item.name, record.state, record.backend or "-", record.precision or "-", *map(str, counts), error
+    speedup = "-" if record.speedup is None else f"{record.speedup:.1f}x"
+    return item.name, record.state, record.backend or "-", record.precision or "-", *map(str, counts), error, speedup
 
 
 def _notes(hooked: list[Hooked]) -> Iterator[str]:

@@ -20,6 +20,7 @@ _APPLICATIONS = ("bench", "bundle", "cli", "maisi")
 # The options that change a plan, or what it was held to.
 _OPTIONS = (
     "precision",
+    "kernels",
     "hoist",
     "is_part",
     "input_names",

@@ -42,7 +42,7 @@ class Loader:
     _refuted: set[Path] = field(default_factory=set)
 
     def backend(self, family: Family) -> Backend:
-        return choose_backend(self.options.backend, family.device)
+        return choose_backend(self.options.backend, family.device, self.options.kernels)
 
     def stored(self, call: Call, inventory: Inventory) -> Iterator[Plan]:
         for entry, manifest in self.store.find(self._prefix(call, inventory), self.options.timestamp):
@@ -163,7 +163,7 @@ class Loader:
 
     def _note(self, plan: Plan) -> None:
         status, manifest = self.status, plan.manifest
-        status.backend, status.precision = manifest.backend, manifest.precision
+        status.backend, status.precision, status.speedup = manifest.backend, manifest.precision, manifest.speedup
         if any(kind and kind.dtype == torch.float64 for kind in plan.family.leaves):
             self.log.warn_once(
                 f"A float64 input is computed in {manifest.precision}. Call uncompile() for more digits."

@@ -14,7 +14,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 from monai_trt.graph.naming import origin_of
 
 FLOAT = ir.DataType.FLOAT
-_LOW = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+LOW = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _TORCH = {ir.DataType.FLOAT16: torch.float16, ir.DataType.BFLOAT16: torch.bfloat16, FLOAT: torch.float32}
 
 _PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
@@ -60,7 +60,7 @@ def lowered(model: ir.Model, precision: Precision) -> ir.Model:
 
 class _Lowering:
     def __init__(self, graph: ir.Graph, precision: Precision) -> None:
-        self.graph, self.precision, self.low = graph, precision, _LOW.get(precision.name, FLOAT)
+        self.graph, self.precision, self.low = graph, precision, LOW.get(precision.name, FLOAT)
         self.declared = {value: value.dtype for node in graph for value in node.outputs}
         self.casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
         # Values made from weights alone take the type of whatever they meet, if they are within its range.

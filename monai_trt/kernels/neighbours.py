@@ -1,6 +1,7 @@
 """The nodes after a value that a kernel can take in. Nothing else may read what they read."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -24,6 +25,24 @@ def activation_after(value: ir.Value) -> Activation:
     if is_private and only_reader(readers["Sigmoid"].outputs[0]) is readers["Mul"]:
         return Activation(readers["Mul"].outputs[0], silu=True)
     return Activation(value)
+
+
+class Curve(NamedTuple):
+    """An activation of the tiled kernels, which know more of them. The default is the identity."""
+
+    name: str = "leaky"  # or "silu", "gelu" or "elu"
+    slope: float = 1
+
+
+def curve_after(value: ir.Value) -> tuple[ir.Value, Curve]:
+    """Its result, and itself."""
+    reader = only_reader(value)
+    if reader and is_a(reader, "Gelu") and reader.attributes.get_string("approximate", "none") == "none":
+        return reader.outputs[0], Curve("gelu")
+    if reader and is_a(reader, "Elu"):
+        return reader.outputs[0], Curve("elu", reader.attributes.get_float("alpha", 1.0))
+    activation = activation_after(value)
+    return activation.result, Curve("silu" if activation.silu else "leaky", activation.slope)
 
 
 def sum_after(image: ir.Value, *, per_channel: bool = False) -> tuple[ir.Value, ir.Value | None]:

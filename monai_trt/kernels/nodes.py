@@ -13,6 +13,7 @@ HALVES: dict[ir.DataType | None, str] = {
     ir.DataType.FLOAT16: '"f16"',
     ir.DataType.BFLOAT16: '"bf16"',
 }
+MOST_SAMPLES = 1024  # each gets blocks of its own, which small ones leave idle. CUDA stops at 65,535
 _DOMAIN = "monai_trt"
 
 
@@ -34,10 +35,14 @@ class Kernel:
     given: tuple[bool, ...] = ()  # which of its inputs the node has. The others are null
 
 
-def add_kernel(edit: Editor, kernel: Kernel, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]) -> None:
+def kernel_node(kernel: Kernel, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]) -> ir.Node:
     node = ir.node(kernel.function, [*filter(None, inputs)], domain=_DOMAIN, outputs=outputs, name=outputs[0].name)
     node.meta[_DOMAIN] = replace(kernel, given=tuple(value is not None for value in inputs))
-    edit.insert(node)
+    return node
+
+
+def add_kernel(edit: Editor, kernel: Kernel, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]) -> None:
+    edit.insert(kernel_node(kernel, inputs, outputs))
 
 
 def editor_at(value: ir.Value) -> Editor:

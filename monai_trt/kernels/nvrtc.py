@@ -8,8 +8,7 @@ import torch
 
 from monai_trt.errors import BuildError
 from monai_trt.kernels.nodes import NoCompiler
-
-_OPTIONS = [b"--gpu-architecture=sm_90a"]
+from monai_trt.kernels.triton_compiler import architecture
 
 
 def multiprocessors() -> int:
@@ -19,9 +18,13 @@ def multiprocessors() -> int:
     return torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
 
 
-@cache
 def compiled(source: str, **macros: float | str) -> bytes:
-    """`source` is a path under this folder, without its suffix."""
+    """`source` is a path under this folder, without its suffix. Hopper's own instructions need the target sm_90a."""
+    return _compiled(source, "90a" if architecture() == 90 else str(architecture()), **macros)
+
+
+@cache
+def _compiled(source: str, target: str, **macros: float | str) -> bytes:
     try:
         from cuda.bindings import nvrtc
 
@@ -37,7 +40,7 @@ def compiled(source: str, **macros: float | str) -> bytes:
     lines += [(files(__package__) / f"{name}.cu").read_text() for name in ("common", source)]
     _, program = nvrtc.nvrtcCreateProgram("\n".join(lines).encode(), f"{source}.cu".encode(), 0, [], [])
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), _OPTIONS)[0]:
+        if nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture=sm_{target}".encode()])[0]:
             log = read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace")
             raise BuildError(f"NVRTC could not compile {source}.cu: {log}")
         return read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)

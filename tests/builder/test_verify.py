@@ -1,9 +1,12 @@
+import time
+
 import pytest
 import torch
 
 from monai_trt import VerifyError, prepare
 from monai_trt.builder.agreement import relative_error
 from monai_trt.runtime.overflow import OverflowWatch
+from monai_trt.runtime.runner import Runner
 from tests.helpers import DEVICE, Net, check, rand, record, unhooked
 
 
@@ -56,12 +59,33 @@ def _noting(self, x):
 
 
 def test_a_confirmed_check_is_not_repeated(hook):
-    REAL_CALLS.clear()
     model = hook(Net(_noting))
-    for x in (torch.ones(2, 4, device=DEVICE), rand(), rand()):
-        model(x)
-    hook(unhooked(model))(rand())
-    assert len(REAL_CALLS) == 2
+    model(torch.ones(2, 4, device=DEVICE))
+    REAL_CALLS.clear()
+    model(x := rand()), model(x.flip(0))
+    hook(unhooked(model))(-x)
+    assert len(REAL_CALLS) == 1 and record(model).builds == 1
+
+
+def _dawdling(self, x):
+    time.sleep(0.05 * is_real(x))
+    return self.linear(x)
+
+
+def test_the_speedup_is_measured_and_kept(hook, caplog):
+    check(model := hook(Net(_dawdling)), x := rand())
+    check(restarted := hook(unhooked(model)), x)
+    assert record(restarted).speedup == record(model).speedup > 1 and not warnings_in(caplog)
+    check(unverified := hook(Net(), verify=False), x)
+    assert record(unverified).speedup is None
+
+
+def test_a_clearly_slower_engine_is_warned_of_once(hook, caplog, monkeypatch):
+    compute = Runner.compute
+    monkeypatch.setattr(Runner, "compute", lambda *args: time.sleep(0.05) or compute(*args))
+    model = hook(Net())
+    check(model, rand()), check(model, rand(3, 4))
+    assert record(model).speedup < 1 and len(warnings_in(caplog)) == 1 and "uncompile" in warnings_in(caplog)[0]
 
 
 def test_without_verify_the_model_never_sees_data(hook):

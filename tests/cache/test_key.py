@@ -90,6 +90,7 @@ def test_an_edited_source_file_is_in_the_key(hook, tmp_path, monkeypatch):
 
 KEYED = {
     "precision": "tf32",
+    "kernels": "none",
     "hoist": ["x"],
     "input_names": ["x"],
     "build_args": {"builder_optimization_level": 1},

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from monai_trt.graph.editing import Editor, replace_nodes
-from monai_trt.graph.matching import convolution, shape_of, voxels
+from monai_trt.graph.matching import convolution, is_marked, shape_of, voxels
 
 LEAST_INPUTS = 256
 _MOST_RESULTS = 2**19
@@ -19,6 +19,8 @@ def rewrite(model: ir.Model) -> int:
 
 
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
+    if is_marked(node):
+        return None
     if (found := convolution(node, "Conv", kernel=3, stride=1, padding=1)) is None:
         return None
     batch, inputs, depth, *_ = shape_of(found.source)

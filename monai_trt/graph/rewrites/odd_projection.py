@@ -9,7 +9,7 @@ import math
 import onnx_ir as ir
 
 from monai_trt.graph.editing import Editor, replace_nodes
-from monai_trt.graph.matching import convolution, is_fused_into_output, shape_of
+from monai_trt.graph.matching import convolution, is_fused_into_output, is_marked, shape_of
 
 LEAST_OUTPUTS = 32
 
@@ -19,6 +19,8 @@ def rewrite(model: ir.Model) -> int:
 
 
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
+    if is_marked(node):
+        return None
     if (found := convolution(node, "Conv", kernel=1, stride=1, padding=0)) is None:
         return None
     outputs, inputs = found.weight.shape[:2]

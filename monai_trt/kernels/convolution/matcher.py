@@ -4,10 +4,10 @@ import onnx_ir as ir
 
 from monai_trt.graph.editing import Editor
 from monai_trt.graph.matching import (
+    KERNEL_MARK,
     ConvolutionNode,
     NormNode,
     convolution,
-    is_marked,
     private_producer,
     samples,
     shape_of,
@@ -44,7 +44,7 @@ def is_slim(image: ir.Value, inputs: int, outputs: int) -> bool:
 
 
 def place(model: ir.Model) -> None:
-    for node in list(filter(is_marked, model.graph)):
+    for node in [node for node in model.graph if node.metadata_props.get(KERNEL_MARK) == "1"]:
         found = convolution(node, "Conv", kernel=3, stride=1, padding=1)
         if found is not None and found.source.dtype in HALVES:
             total, addend = sum_after(node.outputs[0], per_channel=True)

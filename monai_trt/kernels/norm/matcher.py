@@ -20,7 +20,7 @@ from monai_trt.graph.matching import (
     voxels,
 )
 from monai_trt.kernels.neighbours import Activation, activation_after, sum_after
-from monai_trt.kernels.nodes import HALVES, add_kernel, can_be_channels_last, editor_at, take_over
+from monai_trt.kernels.nodes import HALVES, add_kernel, can_be_channels_last, editor_at, kernel_of, take_over
 from monai_trt.kernels.norm.settings import THREADS, NormaliseSettings, affine_kernel, moments_kernel, normalise_kernel
 
 # Below these sizes, a cut between engines costs about as much as the kernels gain.
@@ -124,7 +124,9 @@ def _before_regrouping(image: ir.Value) -> ir.Value | None:
 
 def _given_moments(image: ir.Value) -> ir.Value | None:
     node = image.producer()
-    return node.outputs[1] if node and node.op_type == "convolution" and shape_of(node.outputs[1])[1] else None
+    return (
+        node.outputs[1] if node and kernel_of(node) and len(node.outputs) > 1 and shape_of(node.outputs[1])[1] else None
+    )
 
 
 def _moments(edit: Editor, image: ir.Value, channels: int) -> ir.Value:

@@ -3,6 +3,9 @@
 Nodes are marked in the fp32 graph, so that later rewrites leave them, and replaced once it has its precision.
 """
 
+from functools import partial
+from types import ModuleType
+
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
@@ -11,26 +14,30 @@ from monai_trt.graph.rewrites import Rewrites
 from monai_trt.kernels.attention import matcher as attention
 from monai_trt.kernels.convolution import few_inputs
 from monai_trt.kernels.convolution import matcher as convolution
-from monai_trt.kernels.nodes import NoCompiler, kernel_of
+from monai_trt.kernels.nodes import MOST_SAMPLES, NoCompiler, kernel_of
 from monai_trt.kernels.norm import matcher as norm
+from monai_trt.kernels.tiled import matcher as tiled
 from monai_trt.reporting import Log
 
-_MATCHERS = (attention, convolution, norm)  # convolutions take in their norms, so they come first
-_MOST_SAMPLES = 1024  # each gets blocks of its own, which small ones leave idle. CUDA stops at 65,535
+_MATCHERS = (attention, convolution, tiled, norm)  # convolutions take in their norms, so they come first
 
 
-def mark(model: ir.Model) -> int:
+def _mark(model: ir.Model, matchers: tuple[ModuleType, ...]) -> int:
     """Marks the nodes for which a kernel of ours is faster."""
     if has_subgraphs(model.graph):
         return 0
-    suited = [node for node in model.graph if any(matcher.suits(node) for matcher in _MATCHERS)]
-    nodes = [node for node in suited if samples(node.inputs[0]) <= _MOST_SAMPLES]
+    suited = [node for node in model.graph if any(matcher.suits(node) for matcher in matchers)]
+    nodes = [node for node in suited if samples(node.inputs[0]) <= MOST_SAMPLES]
     for node in nodes:
         node.metadata_props[KERNEL_MARK] = "1"
     return len(nodes)
 
 
-FOR_KERNELS: Rewrites = {"few_inputs": few_inputs.rewrite, "own_kernels": mark}
+PORTABLE_KERNELS: Rewrites = {"own_kernels": partial(_mark, matchers=(attention, norm))}
+HOPPER_KERNELS: Rewrites = {
+    "few_inputs": few_inputs.rewrite,
+    "own_kernels": partial(_mark, matchers=(attention, convolution, norm)),
+}
 
 
 def with_kernels(model: ir.Model, log: Log) -> ir.Model | None:

@@ -8,7 +8,7 @@ import torch
 from onnx import helper, numpy_helper
 
 from monai_trt.graph import rewrites
-from monai_trt.kernels.partition import FOR_KERNELS
+from monai_trt.kernels.partition import HOPPER_KERNELS
 
 SIZES = [(1, 1), (1, 4), (5, 3), (1, 1, 1), (2, 1, 3), (3, 4, 5)]
 NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
@@ -16,7 +16,7 @@ LINEAR = {"mode": "linear", "coordinate_transformation_mode": "half_pixel"}
 
 
 def apply_rewrites(model, names):
-    known = {**rewrites.FOR_FP32, **rewrites.GENERAL, **FOR_KERNELS, **rewrites.FOR_HOPPER}
+    known = {**rewrites.FOR_FP32, **rewrites.GENERAL, **HOPPER_KERNELS, **rewrites.FOR_HOPPER}
     return rewrites.apply_rewrites(model, {name: known[name] for name in sorted(names, key=list(known).index)})
 
 

@@ -1,0 +1,47 @@
+"""How much faster than PyTorch a new engine is."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from monai_trt.call.signature import Call
+from monai_trt.runtime.runner import Runner
+
+_MOST_RUNS, _SECONDS = 5, 0.3
+_CLEARLY, _NOTICEABLY = 1.25, 1e-3  # times as long, and seconds longer
+
+
+class Speed(NamedTuple):
+    pytorch: float  # seconds
+    engine: float
+
+    @property
+    def speedup(self) -> float:
+        return self.pytorch / self.engine
+
+    @property
+    def is_clearly_slower(self) -> bool:
+        return self.engine > _CLEARLY * self.pytorch + _NOTICEABLY
+
+
+def race(runner: Runner, forward: Callable[..., object], call: Call) -> Speed:
+    """Both have just run, so both are warm. They take turns, and the best time of each counts."""
+    writes = any(output.written_to is not None for output in runner.plan.manifest.outputs)
+    speeds: list[Speed] = []
+    with torch.no_grad():
+        while len(speeds) < _MOST_RUNS and sum(map(sum, speeds)) < _SECONDS:
+            args, kwargs = call.arguments(call.copies() if writes else call.given)
+            speeds.append(Speed(_seconds(call, forward, *args, **kwargs), _seconds(call, runner.compute, call)))
+    return Speed(*map(min, zip(*speeds, strict=True)))
+
+
+def _seconds(call: Call, function: Callable[..., object], /, *args: object, **kwargs: object) -> float:
+    device = call.family.device
+    wait = torch.cuda.current_stream(device).synchronize if device.type == "cuda" else lambda: None
+    wait()
+    started = time.perf_counter()
+    function(*args, **kwargs)
+    wait()
+    return time.perf_counter() - started

@@ -1,0 +1,53 @@
+"""How long a step takes on the GPU, and how fast the GPU can be at best."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from monai_trt.options import Shape
+from monai_trt.runtime.cuda.step import Step
+
+_RUNS = 7
+_FILLER_BYTES = 2**28  # more than any GPU's cache
+_SIDE = 4096  # of a matrix whose product keeps any GPU busy
+
+
+def step_seconds(step: Step, shapes: list[Shape], device: torch.device) -> float:
+    """On random values, since zeros run faster."""
+    generator, stream = torch.Generator(device).manual_seed(0), torch.cuda.Stream(device)
+    torch.cuda.current_stream(device).synchronize()
+    with torch.cuda.stream(stream):
+        results, scratch_bytes = step.configure(0, shapes, stream.cuda_stream)
+        tensors = [
+            torch.empty(shape, dtype=step.dtypes[name], device=device).normal_(generator=generator)
+            for name, shape in zip((*step.inputs, *step.outputs), (*shapes, *results), strict=True)
+        ]
+        scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        seconds = _least_seconds(partial(step.enqueue, addresses, scratch.data_ptr(), stream.cuda_stream), device)
+    del tensors, scratch
+    torch.cuda.empty_cache()  # no other stream could use this one's memory
+    return seconds
+
+
+def unit_seconds(device: torch.device) -> list[float]:
+    """Of one operation of a product in fp16, and of reading or writing one element."""
+    matrix = torch.empty(_SIDE, _SIDE, dtype=torch.float16, device=device)
+    matrix.normal_(generator=torch.Generator(device).manual_seed(0))
+    vector = matrix.repeat(4, 1)
+    multiplying, copying = (_least_seconds(work, device) for work in (lambda: matrix @ matrix, vector.clone))
+    return [multiplying / (2 * _SIDE**3), copying / (2 * vector.numel())]
+
+
+def _least_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The least, since other processes may take turns on the GPU."""
+    filler = torch.empty(_FILLER_BYTES, dtype=torch.uint8, device=device)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_RUNS)]
+    for start, end in events:
+        filler.zero_().zero_()  # empties the cache, and keeps the GPU busy while the work is launched
+        start.record()
+        work()
+        end.record()
+    torch.cuda.current_stream(device).synchronize()
+    return min(start.elapsed_time(end) for start, end in events) / 1000
