@@ -7,7 +7,7 @@ from monai_trt import VerifyError, prepare
 from monai_trt.builder.agreement import relative_error
 from monai_trt.runtime.overflow import OverflowWatch
 from monai_trt.runtime.runner import Runner
-from tests.helpers import DEVICE, Net, check, rand, record, unhooked
+from tests.helpers import DEVICE, Net, check, rand, record, unhooked, warnings_in
 
 
 def is_real(x):
