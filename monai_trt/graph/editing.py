@@ -99,23 +99,12 @@ class Editor:
         return value if bias is None else self.node("Add", [value, bias.reshape(-1, *[1] * len(shape[2:]))], shape)
 
     def convolution(
-        self,
-        source: ir.Value,
-        weight: np.ndarray,
-        bias: np.ndarray | None = None,
-        strides: Sequence[int] = (),
-        padding: tuple[int, int] = (1, 1),
+        self, source: ir.Value, weight: np.ndarray, bias: np.ndarray | None = None, padding: int = 1
     ) -> ir.Value:
-        """`padding` is the zeros before and after each axis."""
         batch, _, *sizes = shape_of(source)
-        kernel, strides = weight.shape[2:], strides or [1] * len(sizes)
-        sizes = [
-            (size + sum(padding) - taps) // stride + 1
-            for size, taps, stride in zip(sizes, kernel, strides, strict=True)
-        ]
-        pads = [side for side in padding for _ in sizes]
+        sizes = [size + 2 * padding - taps + 1 for size, taps in zip(sizes, weight.shape[2:], strict=True)]
         weights = [weight] if bias is None else [weight, bias]
-        return self.node("Conv", [source, *weights], [batch, len(weight), *sizes], pads=pads, strides=strides)
+        return self.node("Conv", [source, *weights], [batch, len(weight), *sizes], pads=[padding] * 2 * len(sizes))
 
 
 def integers(values: Sequence[int]) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Recognises the nodes that the rewrites start from, by every attribute that decides what they compute."""
 
-import math
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -15,10 +14,9 @@ _REPEATING = {
     *product(_CENTRED, ["round_prefer_floor", "round_prefer_ceil"]),
 }
 
-KERNEL_MARK = "monai_trt.kernel"  # in the metadata of a node that a kernel of ours will replace
+KERNEL_MARK = "monai_trt.kernel"  # in the metadata of a node that a kernel of ours may replace
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-_UNFUSED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Normalization")
 
 
 @dataclass(frozen=True)
@@ -158,23 +156,6 @@ def samples(value: ir.Value | None) -> int:
     """A dynamic batch counts as 1."""
     batch = shape_of(value)[0]
     return batch if isinstance(batch, int) else 1
-
-
-def voxels(image: ir.Value) -> int:
-    """Of all samples."""
-    return samples(image) * math.prod(shape_of(image)[2:])
-
-
-def is_fused_into_output(value: ir.Value) -> bool:
-    """Whether the graph returns the value, after elementwise work alone, and no product or norm reads it as it is."""
-    if any(node.op_type.endswith(_UNFUSED) for node in value.consumers()):
-        return False
-    seen, waiting = {value}, [value]
-    while waiting:
-        readers = [node for node in waiting.pop().consumers() if not node.op_type.endswith(_UNFUSED)]
-        waiting += (new := {output for node in readers for output in node.outputs} - seen)
-        seen |= new
-    return any(item.is_graph_output() for item in seen)
 
 
 def is_image(value: ir.Value) -> bool:

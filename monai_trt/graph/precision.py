@@ -11,6 +11,8 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 
+from monai_trt.graph.editing import Editor
+from monai_trt.graph.matching import constant, is_a, is_marked, shape_of
 from monai_trt.graph.naming import origin_of
 
 FLOAT = ir.DataType.FLOAT
@@ -58,6 +60,30 @@ def lowered(model: ir.Model, precision: Precision) -> ir.Model:
     return model
 
 
+def widen_marked(graph: ir.Graph) -> None:
+    """Has the marked products of a lowered graph sum in fp32. Those in bf16 and attention do so anyway."""
+    for node in filter(is_marked, products(graph)):
+        result, low = node.outputs[0], node.outputs[0].dtype
+        if low and not is_a(node, "Attention") and (low == ir.DataType.FLOAT16 or _is_unbuildable(node, low)):
+            edit = Editor(graph, node)
+            operands = [_wide(edit, node, value) for value in node.inputs if value]
+            narrow = edit.cast(edit.node(node.op_type, operands, shape_of(result), **node.attributes), low)
+            narrow.shape = result.shape
+            narrow.metadata_props.update(result.metadata_props)
+            edit.replace_with(narrow)
+
+
+def _wide(edit: Editor, node: ir.Node, value: ir.Value) -> ir.Value:
+    """TensorRT takes casts around a matrix product for the request to sum in fp32. A convolution needs constants."""
+    if is_a(node, "Conv", "ConvTranspose") and (weight := constant(value)) is not None:
+        return edit.constant(weight.numpy().astype("float32"))
+    return edit.cast(value, FLOAT)
+
+
+def _is_unbuildable(node: ir.Node, dtype: ir.DataType) -> bool:
+    return node.op_type == "ConvTranspose" and dtype == ir.DataType.BFLOAT16
+
+
 class _Lowering:
     def __init__(self, graph: ir.Graph, precision: Precision) -> None:
         self.graph, self.precision, self.low = graph, precision, LOW.get(precision.name, FLOAT)
@@ -88,7 +114,7 @@ class _Lowering:
         activations = [value for value in floats.values() if not self._is_constant(value)]
         in_range = all(self._in_range(value) for value in floats.values() if self._is_constant(value))
         follows = node.op_type in _FOLLOWERS and all(value.dtype == self.low for value in activations)
-        unbuildable = node.op_type == "ConvTranspose" and self.low == ir.DataType.BFLOAT16
+        unbuildable = _is_unbuildable(node, self.low) and not is_marked(node)
         is_product = node.op_type in _PRODUCTS and not unbuildable and origin_of(node) not in self.precision.kept
         dtype = self.low if activations and in_range and (follows or is_product) else FLOAT
         widened = dtype == self.low and origin_of(node) in self.precision.widened
@@ -127,18 +153,18 @@ class _Lowering:
                         inner.replace_input_with(index, self._cast(value, dtype, node))
 
     def _is_constant(self, value: ir.Value) -> bool:
-        return value in self.adaptable or ir.convenience.get_const_tensor(value) is not None
+        return value in self.adaptable or constant(value) is not None
 
     def _in_range(self, value: ir.Value) -> bool:
         if value not in self.adaptable:
-            self.adaptable[value] = self._fits(ir.convenience.get_const_tensor(value))
+            self.adaptable[value] = self._fits(constant(value))
         return self.adaptable[value]
 
-    def _fits(self, constant: ir.TensorProtocol | None) -> bool:
+    def _fits(self, tensor: ir.TensorProtocol | None) -> bool:
         """False for a mask of -1e9 or an epsilon of 1e-8 in fp16."""
-        if constant is None or self.low != ir.DataType.FLOAT16 or not constant.size:
+        if tensor is None or self.low != ir.DataType.FLOAT16 or not tensor.size:
             return True
-        largest = float(_as_torch(constant).nan_to_num(0, 0, 0).abs().max())
+        largest = float(_as_torch(tensor).nan_to_num(0, 0, 0).abs().max())
         limits = torch.finfo(torch.float16)
         return largest == 0 or limits.tiny <= largest <= limits.max
 
@@ -148,8 +174,8 @@ class _Lowering:
         if (value, dtype) not in self.casts:
             name = f"{value.name}/{dtype.name}"
             cast = self.casts[value, dtype] = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
-            if (constant := ir.convenience.get_const_tensor(value)) is not None and before is not None:
-                cast.const_value = ir.tensor(_as_torch(constant).to(_TORCH[dtype]).cpu())
+            if (tensor := constant(value)) is not None and before is not None:
+                cast.const_value = ir.tensor(_as_torch(tensor).to(_TORCH[dtype]).cpu())
                 self.graph.register_initializer(cast)
             else:
                 node = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[cast])
@@ -157,6 +183,6 @@ class _Lowering:
         return self.casts[value, dtype]
 
 
-def _as_torch(constant: ir.TensorProtocol) -> torch.Tensor:
-    raw = getattr(constant, "raw", None)
-    return raw.detach() if isinstance(raw, torch.Tensor) else torch.tensor(constant.numpy().astype("float32"))
+def _as_torch(tensor: ir.TensorProtocol) -> torch.Tensor:
+    raw = getattr(tensor, "raw", None)
+    return raw.detach() if isinstance(raw, torch.Tensor) else torch.tensor(tensor.numpy().astype("float32"))

@@ -1,5 +1,6 @@
 // Precedes each kernel's source. HALF is "f16" or "bf16", and a Pair holds two of them.
 
+typedef unsigned short Half;
 typedef unsigned int Pair;
 
 __device__ inline Pair pack(float low, float high) {
@@ -23,9 +24,11 @@ __device__ inline void add_to_moments(float4& moments, Pair pair) {
   moments.z += values.y, moments.w += values.y * values.y;
 }
 
-// A leaky ReLU, or a SiLU.
-__device__ inline float activate(float x, float slope, bool silu) {
-  if (!silu) return x < 0 ? slope * x : x;
+// The activations.
+__device__ inline float leaky(float x, float slope) { return x < 0 ? slope * x : x; }
+__device__ inline float elu(float x, float slope) { return x < 0 ? slope * (__expf(x) - 1) : x; }
+__device__ inline float gelu(float x, float) { return x / 2 * (1 + erff(x * 0.70710678f)); }
+__device__ inline float silu(float x, float) {
   float tanh;
   asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x / 2));
   return x / 2 * tanh + x / 2;

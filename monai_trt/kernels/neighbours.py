@@ -1,48 +1,40 @@
-"""The nodes after a value that a kernel can take in. Nothing else may read what they read."""
+"""The nodes around a value that a kernel can take in."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from monai_trt.graph.matching import constant, is_a, only_reader, shape_of
-
-
-@dataclass(frozen=True)
-class Activation:
-    result: ir.Value
-    slope: float = 1  # of a leaky ReLU
-    silu: bool = False
-
-
-def activation_after(value: ir.Value) -> Activation:
-    """The identity if there is none."""
-    if (reader := only_reader(value)) and is_a(reader, "Relu", "LeakyRelu"):
-        slope = reader.attributes.get_float("alpha", 0.01) if reader.op_type == "LeakyRelu" else 0
-        return Activation(reader.outputs[0], slope)
-    readers = {reader.op_type: reader for reader in value.consumers() if is_a(reader, "Sigmoid", "Mul")}
-    is_private = len(readers) == len(value.uses()) == 2 and not value.is_graph_output()
-    if is_private and only_reader(readers["Sigmoid"].outputs[0]) is readers["Mul"]:
-        return Activation(readers["Mul"].outputs[0], silu=True)
-    return Activation(value)
+from monai_trt.graph.matching import constant, is_a, is_image, only_reader, shape_of
 
 
 class Curve(NamedTuple):
-    """An activation of the tiled kernels, which know more of them. The default is the identity."""
+    """An activation."""
 
-    name: str = "leaky"  # or "silu", "gelu" or "elu"
+    name: str  # "leaky", "silu", "gelu" or "elu"
     slope: float = 1
 
 
+IDENTITY = Curve("leaky")
+
+
 def curve_after(value: ir.Value) -> tuple[ir.Value, Curve]:
-    """Its result, and itself."""
-    reader = only_reader(value)
-    if reader and is_a(reader, "Gelu") and reader.attributes.get_string("approximate", "none") == "none":
-        return reader.outputs[0], Curve("gelu")
-    if reader and is_a(reader, "Elu"):
-        return reader.outputs[0], Curve("elu", reader.attributes.get_float("alpha", 1.0))
-    activation = activation_after(value)
-    return activation.result, Curve("silu" if activation.silu else "leaky", activation.slope)
+    """The result of an activation that alone reads the value, and itself. The identity if there is none."""
+    if (reader := only_reader(value)) and not reader.domain:
+        attributes = reader.attributes
+        match reader.op_type:
+            case "Relu":
+                return reader.outputs[0], Curve("leaky", 0)
+            case "LeakyRelu":
+                return reader.outputs[0], Curve("leaky", attributes.get_float("alpha", 0.01))
+            case "Elu":
+                return reader.outputs[0], Curve("elu", attributes.get_float("alpha", 1.0))
+            case "Gelu" if attributes.get_string("approximate", "none") == "none":
+                return reader.outputs[0], Curve("gelu")
+    readers = {reader.op_type: reader for reader in value.consumers() if is_a(reader, "Sigmoid", "Mul")}
+    is_private = len(readers) == len(value.uses()) == 2 and not value.is_graph_output()
+    if is_private and only_reader(readers["Sigmoid"].outputs[0]) is readers["Mul"]:
+        return readers["Mul"].outputs[0], Curve("silu")
+    return value, IDENTITY
 
 
 def sum_after(image: ir.Value, *, per_channel: bool = False) -> tuple[ir.Value, ir.Value | None]:
@@ -55,3 +47,12 @@ def sum_after(image: ir.Value, *, per_channel: bool = False) -> tuple[ir.Value, 
         if fits and named and addend.dtype == image.dtype and constant(addend) is None:
             return reader.outputs[0], addend
     return image, None
+
+
+def joined(image: ir.Value) -> tuple[ir.Value, ...]:
+    """The two images whose channels it joins, or else itself."""
+    node = image.producer()
+    if node is None or not is_a(node, "Concat") or node.attributes.get_int("axis") not in (1, 1 - len(shape_of(image))):
+        return (image,)
+    parts = tuple(value for value in node.inputs if value and is_image(value) and constant(value) is None)
+    return parts if len(node.inputs) == len(parts) == 2 and all(shape_of(part)[1] for part in parts) else (image,)

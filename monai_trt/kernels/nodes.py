@@ -8,11 +8,7 @@ import onnx_ir as ir
 from monai_trt.graph.editing import Editor
 from monai_trt.graph.matching import shape_of
 
-# As PTX names them.
-HALVES: dict[ir.DataType | None, str] = {
-    ir.DataType.FLOAT16: '"f16"',
-    ir.DataType.BFLOAT16: '"bf16"',
-}
+HALVES: dict[ir.DataType | None, str] = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
 MOST_SAMPLES = 1024  # each gets blocks of its own, which small ones leave idle. CUDA stops at 65,535
 _DOMAIN = "monai_trt"
 
@@ -52,10 +48,10 @@ def editor_at(value: ir.Value) -> Editor:
 
 
 def take_over(edit: Editor, old: ir.Value, new: ir.Value) -> None:
-    """If the model returns the value, TensorRT copies it into the model's layout."""
+    """If the model returns an image whose channels are last, TensorRT copies it into the model's layout."""
     for reader, index in list(old.uses()):
         reader.replace_input_with(index, new)
-    edit.replace_with(edit.node("Identity", [new], shape_of(new)))
+    edit.replace_with(edit.node("Identity", [new], shape_of(new)) if can_be_channels_last(new) else new)
 
 
 def kernel_of(node: ir.Node | None) -> Kernel | None:
@@ -64,5 +60,4 @@ def kernel_of(node: ir.Node | None) -> Kernel | None:
 
 def can_be_channels_last(value: ir.Value) -> bool:
     shape = shape_of(value)
-    is_half = value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-    return is_half and len(shape) in (4, 5) and isinstance(shape[1], int) and shape[1] % 8 == 0
+    return value.dtype in HALVES and len(shape) in (4, 5) and isinstance(shape[1], int) and shape[1] % 8 == 0

@@ -1,30 +1,36 @@
 """Compiles the CUDA sources under this folder. NVRTC comes with PyTorch, and needs no GPU."""
 
-from functools import cache
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from importlib.resources import files
 from typing import Any
 
-import torch
+import onnx_ir as ir
 
 from monai_trt.errors import BuildError
+from monai_trt.kernels import gpu
+from monai_trt.kernels.neighbours import Curve
 from monai_trt.kernels.nodes import NoCompiler
-from monai_trt.kernels.triton_compiler import architecture
 
 
-def multiprocessors() -> int:
-    """Of the current GPU, or else of an H100 or H200. A kernel is right for any number."""
-    if not torch.cuda.is_available():
-        return 132
-    return torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+def compiled(sources: Sequence[str], dtype: ir.DataType | None, macros: Mapping[str, Any]) -> bytes:
+    """`sources` are paths under this folder, without their suffix. Each macro gets its name in capitals."""
+    half = '"f16"' if dtype == ir.DataType.FLOAT16 else '"bf16"'
+    lines = [_definition(name, value) for name, value in {**macros, "half": half}.items()]
+    lines += [(files(__package__) / f"{name}.cu").read_text() for name in ("common", *sources)]
+    target = "90a" if gpu.architecture() == gpu.HOPPER else gpu.architecture()  # which has Hopper's own instructions
+    return _compiled("\n".join(lines), sources[-1], f"--gpu-architecture=sm_{target}".encode())
 
 
-def compiled(source: str, **macros: float | str) -> bytes:
-    """`source` is a path under this folder, without its suffix. Hopper's own instructions need the target sm_90a."""
-    return _compiled(source, "90a" if architecture() == 90 else str(architecture()), **macros)
+def _definition(name: str, value: Any) -> str:
+    if isinstance(value, Curve):
+        return f"#define {name.upper()}(x) {value.name}(x, {float(value.slope)!r}f)"
+    name, *parameters = name.partition("(")
+    return f"#define {name.upper()}{''.join(parameters)} {int(value) if isinstance(value, bool) else value}"
 
 
-@cache
-def _compiled(source: str, target: str, **macros: float | str) -> bytes:
+@lru_cache(1024)
+def _compiled(text: str, source: str, target: bytes) -> bytes:
     try:
         from cuda.bindings import nvrtc
 
@@ -36,11 +42,9 @@ def _compiled(source: str, target: str, **macros: float | str) -> bytes:
         copy(program, content := bytearray(size_of(program)[1]))
         return bytes(content)
 
-    lines = [f"#define {name} {int(value) if isinstance(value, bool) else value}" for name, value in macros.items()]
-    lines += [(files(__package__) / f"{name}.cu").read_text() for name in ("common", source)]
-    _, program = nvrtc.nvrtcCreateProgram("\n".join(lines).encode(), f"{source}.cu".encode(), 0, [], [])
+    _, program = nvrtc.nvrtcCreateProgram(text.encode(), f"{source}.cu".encode(), 0, [], [])
     try:
-        if nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture=sm_{target}".encode()])[0]:
+        if nvrtc.nvrtcCompileProgram(program, 1, [target])[0]:
             log = read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace")
             raise BuildError(f"NVRTC could not compile {source}.cu: {log}")
         return read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)

@@ -5,10 +5,11 @@ from functools import partial
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from monai_trt.backends.tensorrt.context import Context
+from monai_trt.graph.precision import widen_marked
 from monai_trt.graph.sizes import profiles_of_part
-from monai_trt.kernels.partition import with_kernels
 from monai_trt.kernels.partition.cutting import cut_at_kernels
 from monai_trt.options import Profile
 from monai_trt.reporting import Log
@@ -18,19 +19,29 @@ from monai_trt.runtime.cuda.step import Step
 BuildEngine = Callable[[ir.Model, tuple[Profile, ...]], bytes]
 
 
-def build_steps(model: ir.Model, profiles: tuple[Profile, ...], build_engine: BuildEngine, log: Log) -> bytes:
-    if (fused := with_kernels(model, log)) is None:
-        return build_engine(model, profiles)
+def build_steps(
+    model: ir.Model, fused: ir.Model | None, profiles: tuple[Profile, ...], build_engine: BuildEngine, log: Log
+) -> bytes:
+    """`fused` is the model with kernel nodes, if it has any."""
+    if fused is None:
+        return build_engine(_widened(model), profiles)
+    fused = _widened(fused)
     links = cut_at_kernels(fused)
     try:
         ranges = {link: profiles_of_part(link, model, profiles) for link in links if isinstance(link, ir.Model)}
     except ValueError as error:
         log.info(f"All layers stay in TensorRT, which is slower: {error}.")
-        return build_engine(model, profiles)
+        return build_engine(_widened(model), profiles)
     steps = [
         build_engine(link, ranges[link]) if isinstance(link, ir.Model) else launch.serialised(link) for link in links
     ]
     return chain.serialised([str(value.name) for value in model.graph.outputs], steps)
+
+
+def _widened(model: ir.Model) -> ir.Model:
+    widen_marked(model.graph)
+    RemoveUnusedNodesPass()(model)
+    return model
 
 
 def load_step(data: bytes, runtime_cache: bytes | None, device: torch.device) -> Step:

@@ -1,8 +1,10 @@
-"""Times single layers on the GPU: in an engine of their own, and in a kernel of ours."""
+"""Times single layers on the GPU: in an engine of their own, and in kernels of ours."""
 
 import math
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import onnx_ir as ir
@@ -12,75 +14,90 @@ from monai_trt.backends.tensorrt.build import build_engine
 from monai_trt.backends.tensorrt.steps import load_step
 from monai_trt.cache import timings
 from monai_trt.errors import BuildError, RunError
-from monai_trt.graph.matching import constant, shape_of
-from monai_trt.graph.naming import name_nodes
-from monai_trt.graph.precision import LOW, Precision, lowered
-from monai_trt.graph.rewrites import Rewrites, apply_rewrites
-from monai_trt.kernels.nodes import Kernel, can_be_channels_last, kernel_node
+from monai_trt.graph.matching import constant, is_a, samples, shape_of
+from monai_trt.graph.precision import widen_marked
+from monai_trt.kernels.nodes import can_be_channels_last
 from monai_trt.kernels.partition.layout import set_channels_last
 from monai_trt.reporting import Log
-from monai_trt.runtime.cuda import launch
+from monai_trt.runtime.cuda import chain, launch
+from monai_trt.runtime.cuda.device import on_device
 from monai_trt.runtime.cuda.timing import step_seconds, unit_seconds
 
-_OPSET, _IR_VERSION = 21, 10
+_IR_VERSION = 10
+_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
 class Stopwatch:
     device: torch.device
     precision: str
-    rewrites: Rewrites  # that a layer gets if it stays in TensorRT
     environment: dict[str, str]
+    _turn: threading.RLock = field(default_factory=threading.RLock)
 
-    def backend(self, node: ir.Node, batch: int) -> float:
-        model = _alone(node, batch, LOW[self.precision])
-        apply_rewrites(model, self.rewrites)
-        name_nodes(model.graph)
-        model = lowered(model, Precision(self.precision))
-        for value in filter(can_be_channels_last, (*model.graph.inputs, *model.graph.outputs)):
-            set_channels_last(value)
-        build = partial(build_engine, model, self.precision, (), {}, Log(None, "timing"))
-        return self._seconds(build, shape_of(model.graph.inputs[0]))
+    def kernels(self, key: object, make: Callable[[], list[ir.Node]]) -> float:
+        def measure() -> float:
+            nodes = make()
+            plan = chain.serialised([str(nodes[-1].outputs[0].name)], list(map(launch.serialised, nodes)))
+            return self._seconds(lambda: plan, [value for node in nodes for value in filter(None, node.inputs)])
 
-    def kernel(self, kernel: Kernel, operands: list[list[int]]) -> float:
-        source, result, moments = (
-            ir.val(name, LOW[self.precision], ir.Shape(shape))
-            for name, shape in zip(("source", "result", "moments"), (*operands, [1, 0]), strict=True)
-        )
-        node = kernel_node(kernel, [source, None, None, None, None], [result, moments])
-        return self._seconds(partial(launch.serialised, node), operands[0])
+        return self._remembered(key, measure)
+
+    def backend(self, key: object, node: ir.Node) -> float:
+        def measure() -> float:
+            model = alone(node)
+            build = partial(build_engine, model, self.precision, (), {}, Log(None, "timing"))
+            return self._seconds(build, list(model.graph.inputs))
+
+        return self._remembered(("backend", self.precision, key), measure)
 
     def floor(self, operations: float, elements: float) -> float:
         return max(operations * self._units[0], elements * self._units[1])
 
-    def remembered(self, key: object, measure: Callable[[], list[float]]) -> list[float]:
-        return timings.remembered([key, list(self.rewrites)], self.environment, measure)
+    def threads(self) -> Executor:
+        return ThreadPoolExecutor(_MOST_THREADS, initializer=torch.cuda.set_device, initargs=(self.device,))
 
     @cached_property
     def _units(self) -> list[float]:
-        return self.remembered("units", partial(unit_seconds, self.device))
+        with self._turn, on_device(self.device):
+            return timings.remembered("units", self.environment, partial(unit_seconds, self.device))
 
-    def _seconds(self, build: Callable[[], bytes], shape: list[int]) -> float:
+    def _remembered(self, key: object, measure: Callable[[], float]) -> float:
         try:
-            return step_seconds(load_step(build(), None, self.device), [tuple(shape)], self.device)
-        except (BuildError, RunError):
-            return math.inf
+            return timings.remembered(key, self.environment, lambda: [measure()])[0]
+        except torch.OutOfMemoryError:  # then the likeliest way is taken, and nothing is remembered
+            return 0
+
+    def _seconds(self, build: Callable[[], bytes], inputs: list[ir.Value]) -> float:
+        shapes = {str(value.name): tuple(shape_of(value)) for value in inputs}
+        with self._turn, on_device(self.device):
+            try:
+                step = load_step(build(), None, self.device)
+                return step_seconds(step, [shapes[name] for name in step.inputs], self.device)
+            except (BuildError, RunError):
+                return math.inf
 
 
-def _alone(node: ir.Node, batch: int, dtype: ir.DataType) -> ir.Model:
-    """The node between casts, as an export has it."""
-    (before, after), wide = (
-        ([batch, *shape_of(value)[1:]] for value in (node.inputs[0], node.outputs[0])),
-        ir.DataType.FLOAT,
+def alone(node: ir.Node) -> ir.Model:
+    """With its images laid out as they cross a cut."""
+    assert node.graph is not None
+
+    def copy(name: str, value: ir.Value) -> ir.Value:
+        if (tensor := constant(value)) is not None:
+            return ir.val(name, tensor.dtype, value.shape, const_value=ir.tensor(tensor.numpy(), name=name))
+        copied = ir.val(name, value.dtype, ir.Shape([samples(value), *shape_of(value)[1:]]))
+        if is_a(node, "Conv", "ConvTranspose") and can_be_channels_last(copied):
+            set_channels_last(copied)
+        return copied
+
+    given = [copy(f"input_{index}", value) for index, value in enumerate(filter(None, node.inputs))]
+    result = copy("result", node.outputs[0])
+    graph = ir.Graph(
+        [value for value in given if value.const_value is None],
+        [result],
+        nodes=[ir.node(node.op_type, given, node.attributes, outputs=[result], metadata_props={**node.metadata_props})],
+        initializers=[value for value in given if value.const_value is not None],
+        opset_imports={"": node.graph.opset_imports[""]},
+        name="layer",
     )
-    source, widened = ir.val("source", dtype, ir.Shape(before)), ir.val("widened", wide, ir.Shape(before))
-    computed, result = ir.val("computed", wide, ir.Shape(after)), ir.val("result", dtype, ir.Shape(after))
-    tensors = filter(None, map(constant, node.inputs[1:]))
-    weights = [ir.val(f"weight_{index}", const_value=ir.tensor(tensor.numpy())) for index, tensor in enumerate(tensors)]
-    nodes = [
-        ir.node("Cast", [source], {"to": int(wide)}, outputs=[widened]),
-        ir.node(node.op_type, [widened, *weights], dict(node.attributes), outputs=[computed]),
-        ir.node("Cast", [computed], {"to": int(dtype)}, outputs=[result]),
-    ]
-    graph = ir.Graph([source], [result], nodes=nodes, initializers=weights, opset_imports={"": _OPSET}, name="layer")
+    widen_marked(graph)
     return ir.Model(graph, ir_version=_IR_VERSION)

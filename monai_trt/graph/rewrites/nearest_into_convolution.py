@@ -1,15 +1,13 @@
-"""Nearest doubling and a convolution with kernel 3 are one with kernel 2 and a shuffle: 8/27 of the work in 3D."""
+"""Nearest doubling and a convolution with kernel 3 are a transposed one with kernel 4: 8/27 of the work in 3D."""
 
 import numpy as np
 import onnx_ir as ir
 
 from monai_trt.graph.editing import Editor, replace_nodes
-from monai_trt.graph.matching import upsampled_convolution
-from monai_trt.graph.rewrites.subpixel import subpixel_convolution
+from monai_trt.graph.matching import shape_of, upsampled_convolution
 
-# y[2i - 1] = (w0 + w1) x[i - 1] + w2 x[i], and y[2i] = w0 x[i - 1] + (w1 + w2) x[i]
-# These two read the same inputs, so one convolution gives all phases, and one output too many at either end.
-_TAPS = np.array([[[1, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]])
+# x[i] adds to y[2i - 1] with w2, to y[2i] with w1 + w2, to y[2i + 1] with w0 + w1, and to y[2i + 2] with w0.
+_TAPS = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])
 
 
 def rewrite(model: ir.Model) -> int:
@@ -19,5 +17,8 @@ def rewrite(model: ir.Model) -> int:
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
     if (found := upsampled_convolution(node, "nearest")) is None:
         return None
-    result = subpixel_convolution(edit, found, _TAPS, padding=(1, 1))
-    return edit.slice(result, dict.fromkeys(range(2, found.weight.ndim), (1, -1)))
+    weight, rank = found.weight.swapaxes(0, 1), found.weight.ndim - 2
+    for _ in range(rank):  # each turn mixes the first spatial axis, and moves it to the end
+        weight = np.tensordot(weight, _TAPS.astype(weight.dtype), (2, 1))
+    inputs = [found.source, weight] if found.bias is None else [found.source, weight, found.bias]
+    return edit.node("ConvTranspose", inputs, shape_of(node.outputs[0]), strides=[2] * rank, pads=[1] * 2 * rank)

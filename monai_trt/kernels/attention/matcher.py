@@ -1,42 +1,60 @@
-"""Finds the attention nodes that suit the kernel, and puts it in their place."""
+"""Puts the kernel in the place of each attention node on which it is faster than the backend."""
+
+from functools import partial
 
 import onnx_ir as ir
 
 from monai_trt.graph.editing import Editor, replace_nodes
-from monai_trt.graph.matching import is_a, is_marked, samples, shape_of, unmasked_attention
-from monai_trt.kernels.attention.settings import BLOCK, AttentionSettings, compiled
-from monai_trt.kernels.nodes import add_kernel
+from monai_trt.graph.matching import is_marked, samples, shape_of, unmasked_attention
+from monai_trt.kernels.attention.settings import BLOCK, AttentionSettings
+from monai_trt.kernels.choice import CUT, Stopwatch, fastest
+from monai_trt.kernels.nodes import MOST_SAMPLES, add_kernel, kernel_node
 
-LEAST_SCORES = 2**30  # below this, a cut between engines costs about as much as the kernel gains
+LEAST_SCORES = 2**27  # below this, compiling would cost more than any number of calls gain
 _DTYPES = [ir.DataType.FLOAT16, ir.DataType.FLOAT16, ir.DataType.BFLOAT16]
 
 
-def suits(node: ir.Node) -> bool:
-    if (given := unmasked_attention(node)) is None:
-        return False
-    query, key, value = map(shape_of, given)
-    return (
-        all(len(shape) == 4 and all(isinstance(size, int) for size in shape[1:]) for shape in (query, key, value))
+def place(model: ir.Model, stopwatch: Stopwatch) -> None:
+    replace_nodes(model, partial(_replacement, stopwatch))
+
+
+def _settings(node: ir.Node) -> AttentionSettings | None:
+    if not is_marked(node) or (given := unmasked_attention(node)) is None:
+        return None
+    (query, key, value), batch = map(shape_of, given), samples(given[0])
+    fits = (
+        node.outputs[0].dtype == ir.DataType.FLOAT16
+        and all(len(shape) == 4 and all(isinstance(size, int) for size in shape[1:]) for shape in (query, key, value))
         and not any(attribute.value for name, attribute in node.attributes.items() if name != "scale")
         and node.attributes.get_float("scale", 1.0) > 0
         and key == value == [*query[:2], key[2], query[3]]
         and query[3] in (32, 64)
         and query[2] % BLOCK == key[2] % BLOCK == 0
-        and samples(given[0]) * query[1] * query[2] * key[2] >= LEAST_SCORES
+        and batch <= MOST_SAMPLES
+        and batch * query[1] * query[2] * key[2] >= LEAST_SCORES
     )
-
-
-def place(model: ir.Model) -> None:
-    replace_nodes(model, _replacement)
-
-
-def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
-    if not (is_marked(node) and is_a(node, "Attention") and node.outputs[0].dtype == ir.DataType.FLOAT16):
+    if not fits:
         return None
-    given = list(filter(None, node.inputs))
-    _, heads, queries, size = shape = shape_of(given[0])
-    scale = node.attributes.get_float("scale", size**-0.5)
-    kernel = compiled(AttentionSettings(heads, queries, shape_of(given[1])[2], size, scale))
+    _, heads, queries, size = query
+    return AttentionSettings(batch, heads, queries, key[2], size, node.attributes.get_float("scale", size**-0.5))
+
+
+def _replacement(stopwatch: Stopwatch, edit: Editor, node: ir.Node) -> ir.Value | None:
+    if (settings := _settings(node)) is None:
+        return None
+    best, ours = fastest(settings.variants(), lambda way: stopwatch.kernels(way, partial(_alone, way)), 0)
+    if best is None or ours + 2 * CUT > stopwatch.backend(settings, node):
+        return None
+    given, shape = filter(None, node.inputs), shape_of(node.inputs[0])
     result = edit.value(ir.DataType.FLOAT16, shape)
-    add_kernel(edit, kernel, [edit.cast(*pair) for pair in zip(given, _DTYPES, strict=True)], [result])
+    add_kernel(edit, best.kernel(), [edit.cast(*pair) for pair in zip(given, _DTYPES, strict=True)], [result])
     return edit.node("Identity", [result], shape)
+
+
+def _alone(settings: AttentionSettings) -> list[ir.Node]:
+    counts, dtypes = [settings.queries, settings.keys, settings.keys, settings.queries], [*_DTYPES, _DTYPES[0]]
+    *operands, result = (
+        ir.val(name, dtype, ir.Shape([settings.samples, settings.heads, tokens, settings.size]))
+        for name, dtype, tokens in zip("qkvr", dtypes, counts, strict=True)
+    )
+    return [kernel_node(settings.kernel(), operands, [result])]

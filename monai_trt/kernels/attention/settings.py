@@ -2,32 +2,38 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
 
 from monai_trt.kernels import triton_compiler
 from monai_trt.kernels.nodes import Kernel
 
-BLOCK = 64  # tokens that the kernel takes at a time
+BLOCK = 64  # the number of tokens must be a multiple of it
+_TILES = [(64, 64, 4, 3), (128, 64, 4, 3), (64, 128, 4, 2), (128, 64, 8, 3)]
 
 
 @dataclass(frozen=True)
 class AttentionSettings:
+    samples: int
     heads: int
     queries: int
     keys: int
     size: int
     scale: float
+    rows: int = BLOCK  # queries of a block
+    step: int = BLOCK  # keys at a time
+    warps: int = 4
+    stages: int = 3
 
+    def variants(self) -> list["AttentionSettings"]:
+        return [
+            replace(self, rows=rows, step=step, warps=warps, stages=stages)
+            for rows, step, warps, stages in _TILES
+            if self.queries % rows == self.keys % step == 0
+        ]
 
-def compiled(settings: AttentionSettings) -> Kernel:
-    return _compiled(settings, triton_compiler.architecture())
-
-
-@cache
-def _compiled(settings: AttentionSettings, architecture: int) -> Kernel:
-    pointers = {"query": "*fp16", "key": "*fp16", "value": "*bf16", "result": "*fp16"}
-    sizes = {"queries": settings.queries, "keys": settings.keys, "size": settings.size, "block": BLOCK}
-    constants = {"scale": settings.scale * math.log2(math.e), **sizes}
-    blocks = settings.heads * settings.queries // BLOCK
-    kernel = triton_compiler.compiled("attention", "attend", pointers, constants, blocks, architecture)
-    return replace(kernel, channels_last=False)
+    def kernel(self) -> Kernel:
+        pointers = {"query": "*fp16", "key": "*fp16", "value": "*bf16", "result": "*fp16"}
+        constants = {name: getattr(self, name) for name in ("queries", "keys", "size", "rows", "step")}
+        constants["scale"] = self.scale * math.log2(math.e)
+        blocks = self.heads * self.queries // self.rows, 1
+        kernel = triton_compiler.compiled("attention", "attend", pointers, constants, blocks, self.warps, self.stages)
+        return replace(kernel, channels_last=False)

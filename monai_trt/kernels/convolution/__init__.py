@@ -1,1 +1,1 @@
-"""A 3D convolution in one kernel with the norm and activation before it, and the sum and moments after it."""
+"""A convolution in one kernel with the norm, concatenation, activations and sum around it. All sum in fp32."""

@@ -1,17 +1,26 @@
-// From PARTS partial moments to the scale and shift that normalise each channel. A block does one group of a sample.
+// From partial moments to the scale and shift that normalise each channel. A block does one group of a sample.
+// The moments of the channels from FIRST_CHANNELS on are those of a second image.
 
-extern "C" __global__ void affine(const float2* __restrict__ moments, float* __restrict__ scale,
-                                  float* __restrict__ shift, const float* __restrict__ weights) {
-  __shared__ double2 partial[THREADS];
-  const int first = blockIdx.x * MEMBERS;
-  moments += (long long)blockIdx.z * PARTS * CHANNELS + first;
-
-  double2 sums = {};
+template <int PARTS, int WIDTH>
+__device__ inline void add_group(double2& sums, const float2* moments, int first) {
+  if (first + MEMBERS <= 0 || first >= WIDTH) return;
+  moments += (long long)blockIdx.z * PARTS * WIDTH;
 #pragma unroll 4
   for (int i = threadIdx.x; i < PARTS * MEMBERS; i += THREADS) {
-    const float2 part = moments[(long long)(i / MEMBERS) * CHANNELS + i % MEMBERS];
+    const unsigned channel = first + i % MEMBERS;
+    const float2 part = channel < WIDTH ? moments[(long long)(i / MEMBERS) * WIDTH + channel] : float2{};
     sums.x += part.x, sums.y += part.y;
   }
+}
+
+extern "C" __global__ void affine(const float2* __restrict__ moments, const float2* __restrict__ second,
+                                  float* __restrict__ scale, float* __restrict__ shift,
+                                  const float* __restrict__ weights) {
+  __shared__ double2 partial[THREADS];
+  const int first = blockIdx.x * MEMBERS;
+  double2 sums = {};
+  add_group<FIRST_PARTS, FIRST_CHANNELS>(sums, moments, first);
+  add_group<SECOND_PARTS, CHANNELS - FIRST_CHANNELS>(sums, second, first - FIRST_CHANNELS);
   partial[threadIdx.x] = sums;
   __syncthreads();
   for (int half = THREADS / 2; half; half /= 2) {

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from monai_trt.graph.matching import is_a, private_producer, shape_of
+from monai_trt.graph.matching import is_a
 from monai_trt.graph.stages import extract
 from monai_trt.kernels.nodes import can_be_channels_last, kernel_of
 from monai_trt.kernels.partition.layout import channels_last
@@ -37,7 +37,9 @@ def cut_at_kernels(model: ir.Model) -> list[Link]:
         kernels = list(filter(kernel_of, nodes))
         ready += [value for node in kernels for value in node.outputs]
         due = [value for node in nodes if not kernel_of(node) for value in _due(node)]
-        links += [*kernels, extract(model, ready, list(dict.fromkeys([*due, *values])))]
+        links += kernels
+        if outputs := list(dict.fromkeys([*due, *values])):
+            links.append(extract(model, ready, outputs))
         ready += [value for value in values if value not in ready]
     return links
 
@@ -52,16 +54,7 @@ def _earliest(graph: ir.Graph) -> dict[ir.Node, int]:
     for node in graph:
         waits = [earliest[other] + bool(kernel_of(node) and not kernel_of(other)) for other in node.predecessors()]
         earliest[node] = max(waits, default=0)
-        if kernel_of(node) and len(node.inputs) > 1 and (shortcut := _shortcut(node)):
-            earliest[shortcut] = max(earliest[shortcut], earliest[node.predecessors()[0]])
-            earliest[node] = max(earliest[node], earliest[shortcut] + 1)
     return earliest
-
-
-def _shortcut(kernel: ir.Node) -> ir.Node | None:
-    """A layer whose image only this kernel reads, and adds. It waits for the kernel's source, which saves memory."""
-    layer = private_producer(addend := kernel.inputs[-1])
-    return layer if is_a(layer, "Conv") and shape_of(addend) == shape_of(kernel.outputs[0]) else None
 
 
 def _repeated(graph: ir.Graph) -> set[ir.Node]:

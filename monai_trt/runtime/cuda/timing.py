@@ -8,7 +8,7 @@ import torch
 from monai_trt.options import Shape
 from monai_trt.runtime.cuda.step import Step
 
-_RUNS = 7
+_RUNS, _ENOUGH_MS = 7, 20
 _FILLER_BYTES = 2**28  # more than any GPU's cache
 _SIDE = 4096  # of a matrix whose product keeps any GPU busy
 
@@ -43,11 +43,13 @@ def unit_seconds(device: torch.device) -> list[float]:
 def _least_seconds(work: Callable[[], object], device: torch.device) -> float:
     """The least, since other processes may take turns on the GPU."""
     filler = torch.empty(_FILLER_BYTES, dtype=torch.uint8, device=device)
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_RUNS)]
-    for start, end in events:
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < _RUNS and sum(times[1:]) < _ENOUGH_MS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         filler.zero_().zero_()  # empties the cache, and keeps the GPU busy while the work is launched
         start.record()
         work()
         end.record()
-    torch.cuda.current_stream(device).synchronize()
-    return min(start.elapsed_time(end) for start, end in events) / 1000
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return min(times) / 1000

@@ -1,0 +1,45 @@
+"""Chooses among the ways to compute a layer, by timing them on the GPU at hand."""
+
+import math
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
+from typing import Protocol, TypeVar
+
+import onnx_ir as ir
+
+Way = TypeVar("Way")
+
+CUT = 6e-6  # seconds that a step of its own adds to a chain
+_NEAR = 1.3  # times what the GPU's arithmetic and memory allow, which is as good as kernels get
+_NEGLIGIBLE = 12e-6  # seconds, which are not worth a second of compiling
+
+
+class Stopwatch(Protocol):
+    """It gives seconds, or infinity for what cannot run here, and remembers them under a key. Threads may share it."""
+
+    def kernels(self, key: object, make: Callable[[], list[ir.Node]]) -> float:
+        """Of kernel nodes, one after the other."""
+
+    def backend(self, key: object, node: ir.Node) -> float:
+        """Of the node alone, as the backend runs it."""
+
+    def floor(self, operations: float, elements: float) -> float:
+        """Of so much arithmetic, or of reading or writing so many elements, whichever takes longer."""
+
+    def threads(self) -> Executor:
+        """On which its GPU is the current one."""
+
+
+def fastest(ways: Iterable[Way], seconds: Callable[[Way], float], floor: float) -> tuple[Way | None, float]:
+    """They are tried in turn, until one is so near the floor that no other is worth trying."""
+    best, least = None, math.inf
+    for way in ways:
+        if (taken := seconds(way)) < least:
+            best, least = way, taken
+        if is_near(least, floor):
+            break
+    return best, least
+
+
+def is_near(seconds: float, floor: float) -> bool:
+    return seconds <= _NEAR * floor + _NEGLIGIBLE

@@ -1,0 +1,90 @@
+"""A convolution with the neighbours that its kernel takes in."""
+
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from monai_trt.graph.matching import NormNode, private_producer, samples, shape_of
+from monai_trt.kernels.convolution.layer import Geometry, Layer
+from monai_trt.kernels.neighbours import IDENTITY, Curve, curve_after, joined, sum_after
+from monai_trt.kernels.nodes import can_be_channels_last
+from monai_trt.kernels.norm.matcher import fitting_norm, is_normed
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """result = last(after(convolve(before(source * scale + shift)) + bias) + addend), and the moments of that."""
+
+    dtype: ir.DataType | None
+    geometry: Geometry
+    samples: int = 1
+    second_inputs: int = 0  # the last channels, which come from a second image
+    before: Curve | None = None  # None without a scale and a shift
+    after: Curve = IDENTITY
+    last: Curve | None = None  # None without an addend
+    broadcasts: bool = False  # the addend has one value for each sample and channel
+    gives_moments: bool = False
+
+    @property
+    def shares(self) -> tuple[int, int]:
+        """The channels of each source."""
+        return self.geometry.inputs - self.second_inputs, self.second_inputs
+
+    @property
+    def curves(self) -> dict[str, Curve]:
+        return {"before": self.before or IDENTITY, "after": self.after, "last": self.last or IDENTITY}
+
+    @property
+    def elements(self) -> int:
+        """That must be read or written."""
+        source, result = self.geometry.elements
+        return self.samples * (source + result * (1 + (self.last is not None and not self.broadcasts)))
+
+    def constants(self) -> dict[str, int]:
+        """For the source of any kernel."""
+        geometry = self.geometry
+        return geometry.by_axis() | {
+            "first_inputs": self.shares[0],
+            "second_inputs": self.second_inputs,
+            "inputs": geometry.inputs,
+            "outputs": geometry.outputs,
+            "taps": geometry.taps,
+            "phases": geometry.phases,
+            "normalises": self.before is not None,
+            "adds": self.last is not None,
+            "broadcasts": self.broadcasts,
+            "gives_moments": self.gives_moments,
+        }
+
+
+@dataclass(frozen=True)
+class Region:
+    layer: Layer
+    fusion: Fusion
+    sources: tuple[ir.Value, ...]
+    norm: NormNode | None
+    addend: ir.Value | None
+    result: ir.Value
+
+
+def regions(node: ir.Node, layer: Layer) -> list[Region]:
+    """With the norm before it, if there is one that it can take in, and without."""
+    activated, after = curve_after(node.outputs[0])
+    total, addend = sum_after(activated, per_channel=True)
+    result, last = curve_after(total) if addend else (total, None)
+    fusion = Fusion(layer.source.dtype, layer.geometry, samples(layer.source), after=after, last=last)
+    broadcasts = addend is not None and shape_of(addend) != shape_of(result)
+    fusion = replace(fusion, broadcasts=broadcasts, gives_moments=is_normed(result))
+
+    def region(image: ir.Value, norm: NormNode | None = None, before: Curve | None = None) -> Region:
+        sources = (image,) if layer.geometry.is_depthwise else joined(image)
+        second_inputs = layer.geometry.inputs - shape_of(sources[0])[1]
+        return Region(layer, replace(fusion, second_inputs=second_inputs, before=before), sources, norm, addend, result)
+
+    producer = private_producer(layer.source)
+    for earlier in [producer, *producer.predecessors()] if producer else []:
+        if (norm := fitting_norm(earlier)) and can_be_channels_last(norm.source):
+            source, curve = curve_after(earlier.outputs[0])
+            if source is layer.source:
+                return [region(norm.source, norm, curve), region(source)]
+    return [region(layer.source)]

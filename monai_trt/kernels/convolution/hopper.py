@@ -1,0 +1,29 @@
+"""What the variants for Hopper's tensor cores share."""
+
+from monai_trt.kernels import nvrtc
+from monai_trt.kernels.convolution.fusion import Fusion
+from monai_trt.kernels.convolution.variant import Variant
+
+SHARED_BYTES = 226 * 1024
+
+
+def compiled(name: str, variant: Variant, width: int, **macros: int) -> bytes:
+    """`width` is the number of columns of one wgmma."""
+    count = width // 2
+    names = ", ".join(f"%{index}" for index in range(count))
+    sums = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
+    operation = f'"wgmma.mma_async.sync.aligned.m64n{width}k16.f32." HALF "." HALF'
+    multiply = (
+        f'asm volatile({operation} " {{{names}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;" : {sums} : "l"(a), "l"(b))'
+    )
+    return nvrtc.compiled(
+        ["convolution/hopper", f"convolution/{name}"],
+        variant.fusion.dtype,
+        variant.constants() | macros | variant.fusion.curves | {"multiply(sums, a, b)": multiply},
+    )
+
+
+def is_dense(fusion: Fusion) -> bool:
+    """Whether each source has whole steps of 16 channels, and the convolution skips no voxel."""
+    geometry = fusion.geometry
+    return not geometry.is_depthwise and set(geometry.stride) == {1} and not any(n % 16 for n in fusion.shares)

@@ -1,0 +1,63 @@
+"""The kernel of resident.cu, for 3x3x3 convolutions with few channels on Hopper."""
+
+import math
+from dataclasses import dataclass
+
+from monai_trt.kernels.convolution import hopper
+from monai_trt.kernels.convolution.fusion import Fusion
+from monai_trt.kernels.convolution.layer import Layer
+from monai_trt.kernels.convolution.variant import Variant
+from monai_trt.kernels.gpu import multiprocessors
+from monai_trt.kernels.nodes import Kernel
+
+_PITCH = 101  # a plane's 100 places, and one more against bank conflicts
+_MOST_INPUTS, _MOST_TILES = 128, 3  # each tile reads the source again
+_LEAST_PLANES = 4  # for each warpgroup, which must first load the weights
+
+
+@dataclass(frozen=True)
+class Resident(Variant):
+    @property
+    def parts(self) -> int:
+        return 4 * self.groups * self.blocks
+
+    def kernel(self, layer: Layer) -> Kernel:
+        """The weights lie as [tile][y, x][chunk][z][output][8], after the bias."""
+        macros = {"groups": self.groups, "blocks": self.blocks, "pitch": _PITCH}
+        cubin = hopper.compiled("resident", self, 3 * self.columns, **macros)
+        weights = layer.weights(self.padded_outputs).reshape(3, 9, -1, 8, self.column_tiles, self.columns)
+        packed = layer.biases(self.padded_outputs) + weights.transpose(4, 1, 2, 0, 5, 3).tobytes()
+        return Kernel("resident", (self.blocks, self.column_tiles), 128 * self.groups, self.shared_bytes, cubin, packed)
+
+    @property
+    def groups(self) -> int:
+        """Wide tiles leave registers for two."""
+        return 2 if self.columns > 32 else 3
+
+    @property
+    def shared_bytes(self) -> int:
+        return 2 * self.fusion.geometry.inputs * (27 * self.columns + self.groups * _PITCH)
+
+    @property
+    def blocks(self) -> int:
+        """For each sample and tile. A multiprocessor takes one at a time, so few should be idle in the last round."""
+        room, jobs = multiprocessors(), self.column_tiles * self.fusion.samples
+        return max(range(1, max(room // jobs, 4) + 1), key=lambda blocks: blocks / math.ceil(blocks * jobs / room))
+
+
+def variants(fusion: Fusion) -> list[Resident]:
+    geometry = fusion.geometry
+    fits = (
+        hopper.is_dense(fusion)
+        and geometry.source == geometry.result
+        and (geometry.kernel, geometry.padding, geometry.dilation, geometry.phases) == ((3,) * 3, (1,) * 3, (1,) * 3, 1)
+        and geometry.lead == (0,) * 3
+        and geometry.inputs <= _MOST_INPUTS
+        and math.prod(geometry.source[1:]) * geometry.inputs < 2**31
+        and (geometry.outputs % 8 == 0 or not (fusion.last or fusion.gives_moments))
+    )
+    tiles = (Resident(fusion, n, 1) for n in range(48, 0, -8) if fits and -(-geometry.outputs // 8) * 8 % n == 0)
+    widest = next((variant for variant in tiles if variant.shared_bytes <= hopper.SHARED_BYTES), None)
+    if widest is None or widest.column_tiles > _MOST_TILES:
+        return []
+    return [widest] if math.prod(geometry.source) >= 64 * _LEAST_PLANES * widest.blocks * widest.groups else []

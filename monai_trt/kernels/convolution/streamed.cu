@@ -1,0 +1,264 @@
+// A dense convolution with stride 1 and any small kernel, whose weights stream through shared memory.
+//
+// A block works on one box after another, each of BOX_Z x BOX_Y x BOX_X squares of 8x8 voxels. Seven warps fetch the
+// patch around a box, DEPTH channels at a time, and normalise it on the way. One thread fetches the weights, in slabs
+// of KERNEL_X taps. Two warpgroups multiply: the tensor cores read the patch at each tap's offset.
+
+constexpr int CHUNKS = DEPTH / 8;  // the tensor cores take 8 channels, or 16 bytes, as a unit
+constexpr int SQUARES = BOX_Z * BOX_Y * BOX_X / 2;  // of a warpgroup
+constexpr int PATCH_Y = 8 * BOX_Y + (KERNEL_Y - 1) * DILATION_Y, PATCH_X = 8 * BOX_X + (KERNEL_X - 1) * DILATION_X;
+constexpr int PLACES = (BOX_Z + (KERNEL_Z - 1) * DILATION_Z) * PATCH_Y * PATCH_X;
+constexpr int PATCH = CHUNKS * PITCH;             // as [chunk][place][8]
+constexpr int SLAB = KERNEL_X * CHUNKS * COLUMNS;  // as [x][chunk][column][8]
+constexpr int LINES = KERNEL_Z * KERNEL_Y, STAGES = INPUTS / DEPTH, TILES = PADDED_OUTPUTS / COLUMNS;
+constexpr int DOWN = (GRID_Y + 8 * BOX_Y - 1) / (8 * BOX_Y), ACROSS = (GRID_X + 8 * BOX_X - 1) / (8 * BOX_X);
+constexpr int BOXES = (GRID_Z + BOX_Z - 1) / BOX_Z * DOWN * ACROSS;
+constexpr int LOADERS = 224, IN_FLIGHT = 6;
+constexpr long long SOURCE_VOXELS = SOURCE_Z * SOURCE_Y * SOURCE_X, RESULT_VOXELS = RESULT_Z * RESULT_Y * RESULT_X;
+
+// Buffers in shared memory that one side fills and the other frees, each in turn.
+template <int SIZE>
+struct Ring {
+  unsigned barriers;
+  int at = 0, lap = 0;
+
+  __device__ unsigned full() { return barriers + 16 * at; }
+  __device__ void advance() {
+    if (++at == SIZE) at = 0, lap ^= 1;
+  }
+  __device__ void await_full() { await(full(), lap); }
+  __device__ void await_free() { await(full() + 8, lap ^ 1); }
+  __device__ void free_previous() { arrive(barriers + 16 * (at ? at - 1 : SIZE - 1) + 8); }
+
+  __device__ void start(int fillers) {
+    for (int i = 0; i < 2 * SIZE; i++)
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barriers + 8 * i), "r"(i % 2 ? 8 : fillers));
+  }
+  static __device__ void arrive(unsigned barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+  }
+  static __device__ void await(unsigned barrier, int parity) {
+    asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+  }
+};
+
+// A block's share of the work, but for its boxes.
+struct Share {
+  const int tile = blockIdx.y % TILES, phase = blockIdx.y / TILES % PHASES, split = blockIdx.y / (TILES * PHASES) % SPLITS;
+  const int first = STAGES * split / SPLITS, last = STAGES * (split + 1) / SPLITS;
+  const int3 offset = {phase % SPREAD_X, phase / SPREAD_X % SPREAD_Y, phase / (SPREAD_X * SPREAD_Y)};
+};
+
+__device__ inline int3 corner_of_box(int box) {
+  return {box % ACROSS * 8 * BOX_X, box / ACROSS % DOWN * 8 * BOX_Y, box / (ACROSS * DOWN) * BOX_Z};
+}
+
+__device__ constexpr int3 corner_of_square(int square) {
+  return {square % BOX_X * 8, square / BOX_X % BOX_Y * 8, square / (BOX_X * BOX_Y)};
+}
+
+__device__ constexpr int place_in_patch(int3 voxel) { return (voxel.z * PATCH_Y + voxel.y) * PATCH_X + voxel.x; }
+
+__device__ inline void fetch_weights(const uint4* weights, unsigned slabs_at, Ring<SLABS> slabs) {
+  const Share share;
+  weights += PADDED_OUTPUTS / 4 + (share.phase * TILES + share.tile) * (STAGES * LINES * SLAB);
+  for (int box = blockIdx.x; box < BOXES; box += BLOCKS)
+    for (int slab = share.first * LINES; slab < share.last * LINES; slab++, slabs.advance()) {
+      slabs.await_free();
+      asm volatile(
+          "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(slabs_at + 16 * SLAB * slabs.at),
+          "l"(weights + slab * SLAB), "n"(16 * SLAB), "r"(slabs.full())
+          : "memory");
+    }
+}
+
+// A thread always takes the same 8 of a stage's channels.
+__device__ inline void fetch_patches(const uint4* source, const uint4* second, const float* scales, const float* shifts,
+                                     uint4* shared, Ring<2> patches) {
+  constexpr int STEP = LOADERS / CHUNKS;
+  const Share share;
+  const int chunk = (threadIdx.x - 256) % CHUNKS;
+  for (int box = blockIdx.x; box < BOXES; box += BLOCKS) {
+    int3 corner = corner_of_box(box);
+    corner.x += (share.offset.x + LEAD_X) / SPREAD_X - PADDING_X;
+    corner.y += (share.offset.y + LEAD_Y) / SPREAD_Y - PADDING_Y;
+    corner.z += (share.offset.z + LEAD_Z) / SPREAD_Z - PADDING_Z;
+    for (int stage = share.first; stage < share.last; stage++, patches.advance()) {
+      const int channel = stage * DEPTH + 8 * chunk;
+      const bool is_second = SECOND_INPUTS && channel >= FIRST_INPUTS;
+      const int row = (is_second ? SECOND_INPUTS : FIRST_INPUTS) / 8;
+      const uint4* from = (is_second ? second - FIRST_INPUTS / 8 : source) + blockIdx.z * SOURCE_VOXELS * row + channel / 8;
+      float scale[8], shift[8];
+      for (int i = 0; NORMALISES && i < 8; i++)
+        scale[i] = scales[blockIdx.z * INPUTS + channel + i], shift[i] = shifts[blockIdx.z * INPUTS + channel + i];
+
+      patches.await_free();
+#pragma unroll 1
+      for (unsigned first = (threadIdx.x - 256) / CHUNKS; first < PLACES; first += IN_FLIGHT * STEP) {
+        uint4 values[IN_FLIGHT];
+        bool exists[IN_FLIGHT];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++) {
+          const unsigned place = first + i * STEP, x = corner.x + place % PATCH_X;
+          const unsigned y = corner.y + place / PATCH_X % PATCH_Y, z = corner.z + place / (PATCH_X * PATCH_Y);
+          exists[i] = place < PLACES && x < SOURCE_X && y < SOURCE_Y && z < SOURCE_Z;
+          values[i] = exists[i] ? __ldg(from + (unsigned long long)((z * SOURCE_Y + y) * SOURCE_X + x) * row) : uint4{};
+        }
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++) {
+          if (NORMALISES && exists[i]) normalise(values[i], scale, shift);
+          if (first + i * STEP < PLACES) shared[patches.at * PATCH + chunk * PITCH + first + i * STEP] = values[i];
+        }
+      }
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      patches.arrive(patches.full());
+    }
+  }
+}
+
+// Eight channels of a voxel. They are apart in an image whose channels come first.
+__device__ inline uint4 load_voxel(const Half* image, long long voxels, int voxel, int channel) {
+  image += blockIdx.z * voxels * OUTPUTS;
+  if (OUTPUTS % 8 == 0) return __ldg((const uint4*)(image + (long long)voxel * OUTPUTS + channel));
+  uint4 values = {};
+  for (int i = 0; i < 8; i++)
+    if (channel + i < OUTPUTS) ((Half*)&values)[i] = image[(channel + i) * voxels + voxel];
+  return values;
+}
+
+__device__ inline void store_voxel(Half* image, int voxel, int channel, uint4 values) {
+  image += blockIdx.z * RESULT_VOXELS * OUTPUTS;
+  if (OUTPUTS % 8 == 0) *(uint4*)(image + (long long)voxel * OUTPUTS + channel) = values;
+  for (int i = 0; OUTPUTS % 8 && i < 8; i++)
+    if (channel + i < OUTPUTS) image[(channel + i) * RESULT_VOXELS + voxel] = ((Half*)&values)[i];
+}
+
+// From each lane's moments of 8 channels to the warp's of one, which is the (lane / 4)-th.
+__device__ inline float2 warp_moments(float4 (&moments)[4]) {
+  float* values = (float*)moments;
+#pragma unroll
+  for (int half = 8; half > 1; half /= 2) {
+    const bool is_upper = threadIdx.x & 2 * half;
+#pragma unroll
+    for (int i = 0; i < half; i++) {
+      const float kept = is_upper ? values[half + i] : values[i], sent = is_upper ? values[i] : values[half + i];
+      values[i] = kept + __shfl_xor_sync(~0u, sent, 2 * half);
+    }
+  }
+  return {values[0], values[1]};
+}
+
+extern "C" __global__ void __launch_bounds__(512, 1)
+    streamed(const uint4* __restrict__ source, const uint4* __restrict__ second, const float* __restrict__ scale,
+             const float* __restrict__ shift, const Half* __restrict__ addend, Half* __restrict__ result,
+             float2* __restrict__ moments, const uint4* __restrict__ weights) {
+  extern __shared__ __align__(128) uint4 shared[];  // the slabs, two patches, and the barriers
+  const unsigned slabs_at = __cvta_generic_to_shared(shared), patches_at = slabs_at + 16 * SLABS * SLAB;
+  Ring<2> patches = {patches_at + 32 * PATCH};
+  Ring<SLABS> slabs = {patches.barriers + 32};
+  if (threadIdx.x == 0) {
+    patches.start(LOADERS), slabs.start(1);
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+  __syncthreads();
+
+  const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);  // which tells the compiler that the warp agrees
+  if (group >= 2) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    if (threadIdx.x < 256 + LOADERS) fetch_patches(source, second, scale, shift, shared + SLABS * SLAB, patches);
+    if (threadIdx.x == 256 + LOADERS) fetch_weights(weights, slabs_at, slabs);
+    return;
+  }
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 184;");
+
+  // The columns are so ordered that a thread has 8 channels in a row out of each 32.
+  const Share share;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_channel = share.tile * COLUMNS + lane % 4 * 8;
+  const int3 own = corner_of_square(group * SQUARES);
+  // Each warp has moments of its own in global memory, so their order of summing is fixed.
+  moments += ((long long)blockIdx.z * PARTS + (share.phase * BLOCKS + blockIdx.x) * 8 + warp) * OUTPUTS + lane / 4;
+  for (int channel = first_channel; GIVES_MOMENTS && SPLITS == 1 && channel < first_channel + COLUMNS; channel += 32)
+    if (channel + lane / 4 < OUTPUTS) moments[channel] = {};
+
+  for (int box = blockIdx.x; box < BOXES; box += BLOCKS) {
+    const int3 corner = corner_of_box(box);
+    auto voxel = [&](int i) {  // -1 beyond the result. A thread has two in each square
+      const int3 square = corner_of_square(i / 2);
+      const int x = (corner.x + own.x + square.x + lane / 4) * SPREAD_X + share.offset.x;
+      const int y = (corner.y + own.y + square.y + warp % 4 * 2 + i % 2) * SPREAD_Y + share.offset.y;
+      const int z = (corner.z + own.z + square.z) * SPREAD_Z + share.offset.z;
+      return x < RESULT_X && y < RESULT_Y && z < RESULT_Z ? (z * RESULT_Y + y) * RESULT_X + x : -1;
+    };
+    for (int i = 0; ADDS && !BROADCASTS && SPLITS == 1 && OUTPUTS % 8 == 0 && i < 2 * SQUARES; i++)
+      if (const int channel = share.tile * COLUMNS + lane % 4 * 32; voxel(i) >= 0 && lane % 4 * 32 < COLUMNS && channel < OUTPUTS)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(addend + (blockIdx.z * RESULT_VOXELS + voxel(i)) * OUTPUTS + channel));
+
+    float sums[SQUARES][COLUMNS / 2] = {};
+    for (auto& square : sums) pin(square);
+#pragma unroll 1
+    for (int stage = share.first; stage < share.last; stage++, patches.advance()) {
+      patches.await_full();
+      // With one group behind the other, the tensor cores stay busy while either stores its results.
+      if (STAGGER && group && box == blockIdx.x && stage == share.first) __nanosleep(STAGGER);
+#pragma unroll 1
+      for (int line = 0; line < LINES; line++, slabs.advance()) {
+        const int3 tap = {0, line % KERNEL_Y * DILATION_Y, line / KERNEL_Y * DILATION_Z};
+        const unsigned patch = patches_at / 16 + patches.at * PATCH + place_in_patch(own) + place_in_patch(tap);
+        const unsigned slab = slabs_at / 16 + slabs.at * SLAB;
+        slabs.await_full();
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+        for (int x = 0; x < KERNEL_X; x++)
+#pragma unroll
+          for (int chunk = 0; chunk < CHUNKS; chunk += 2)
+#pragma unroll
+            for (int i = 0; i < SQUARES; i++)
+              MULTIPLY(sums[i], matrix(patch + chunk * PITCH + place_in_patch(corner_of_square(i)) + x * DILATION_X, PITCH, PATCH_X),
+                       matrix(slab + (x * CHUNKS + chunk) * COLUMNS, COLUMNS, 8));
+        asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
+        if (lane == 0 && (line || stage > share.first)) slabs.free_previous();
+        if (lane == 0 && !line && stage > share.first) patches.free_previous();
+      }
+    }
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    for (auto& square : sums) pin(square);
+    if (lane == 0) slabs.free_previous(), patches.free_previous();
+
+#pragma unroll
+    for (int run = 0; run < COLUMNS / 32; run++) {
+      const int channel = first_channel + 32 * run;
+      auto pair_of = [&](int i, int j) { return &sums[i / 2][16 * run + 4 * j + i % 2 * 2]; };
+      auto is_due = [&](int i) { return voxel(i) >= 0 && (OUTPUTS == PADDED_OUTPUTS || channel < OUTPUTS); };
+      if (SPLITS > 1) {
+        float* partial = (float*)result + (blockIdx.z * SPLITS + share.split) * RESULT_VOXELS * PADDED_OUTPUTS + channel;
+#pragma unroll
+        for (int i = 0; i < 2 * SQUARES; i++)
+          for (int j = 0; j < 4 && voxel(i) >= 0; j += 2)
+            *(float4*)(partial + (long long)voxel(i) * PADDED_OUTPUTS + 2 * j) = {pair_of(i, j)[0], pair_of(i, j)[1], pair_of(i, j + 1)[0], pair_of(i, j + 1)[1]};
+        continue;
+      }
+      const float2* bias = (const float2*)weights + channel / 2;
+      float4 seen[4] = {};
+#pragma unroll
+      for (int first = 0; first < 2 * SQUARES; first += 4) {
+        uint4 values[4] = {};
+#pragma unroll
+        for (int i = first; ADDS && i < min(first + 4, 2 * SQUARES); i++)
+          if (is_due(i)) values[i % 4] = BROADCASTS ? load_voxel(addend, 1, 0, channel) : load_voxel(addend, RESULT_VOXELS, voxel(i), channel);
+#pragma unroll
+        for (int i = first; i < min(first + 4, 2 * SQUARES); i++) {
+          if (!is_due(i)) continue;
+          Pair* pairs = (Pair*)&values[i % 4];
+          for (int j = 0; j < 4; j++) pairs[j] = finished(pair_of(i, j), __ldg(bias + j), pairs[j]);
+          store_voxel(result, voxel(i), channel, values[i % 4]);
+          for (int j = 0; GIVES_MOMENTS && j < 4; j++) add_to_moments(seen[j], pairs[j]);
+        }
+      }
+      if (!GIVES_MOMENTS) continue;
+      if (const float2 total = warp_moments(seen); channel + lane / 4 < OUTPUTS) atomicAdd(moments + channel, total);
+    }
+  }
+}

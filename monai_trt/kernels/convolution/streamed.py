@@ -1,0 +1,118 @@
+"""The kernel of streamed.cu, for dense convolutions with stride 1 on Hopper."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+
+from monai_trt.kernels.convolution import hopper
+from monai_trt.kernels.convolution.fusion import Fusion
+from monai_trt.kernels.convolution.layer import Layer
+from monai_trt.kernels.convolution.variant import Variant
+from monai_trt.kernels.gpu import multiprocessors
+from monai_trt.kernels.nodes import Kernel
+
+_TILES = [(128, 4), (96, 4), (64, 8), (32, 8), (128, 2), (64, 4), (32, 4), (64, 2), (32, 2)]  # columns and squares
+_LEAST_SLABS, _MOST_SLABS = 3, 12
+_BARRIER_BYTES = 256
+_TRIED = 3
+
+
+@dataclass(frozen=True)
+class Streamed(Variant):
+    box: tuple[int, ...]  # in squares of 8 by 8 voxels
+    depth: int  # input channels at a time
+    stagger: int = 1000
+
+    @property
+    def parts(self) -> int:
+        return 8 * self._blocks * self.fusion.geometry.phases
+
+    def kernel(self, layer: Layer) -> Kernel:
+        """The weights lie as [phase][tile][stage][z, y][x][chunk][column][8], after the bias."""
+        geometry, slabs = layer.geometry, min(self.room_for_slabs, _MOST_SLABS)
+        macros = {f"box_{axis}": size for axis, size in zip("zyx", self.box, strict=True)}
+        macros |= {
+            "depth": self.depth,
+            "pitch": self._pitch,
+            "slabs": slabs,
+            "blocks": self._blocks,
+            "stagger": self.stagger,
+        }
+        cubin = hopper.compiled("streamed", self, self.columns, **macros)
+        sizes = geometry.phases, geometry.taps, -1, self.depth // 8, 8, self.column_tiles, self.columns // 32, 4, 4, 2
+        weights = layer.weights(self.padded_outputs).reshape(sizes).transpose(0, 5, 2, 1, 3, 6, 8, 7, 9, 4)
+        shared_bytes = self._fixed_bytes + slabs * self._slab_bytes
+        packed = layer.biases(self.padded_outputs) + weights.tobytes()
+        return Kernel("streamed", (self._blocks, self._shares), 512, shared_bytes, cubin, packed)
+
+    @property
+    def room_for_slabs(self) -> int:
+        return (hopper.SHARED_BYTES - self._fixed_bytes) // self._slab_bytes
+
+    @property
+    def boxes(self) -> int:
+        sides = self.box[0], 8 * self.box[1], 8 * self.box[2]
+        return math.prod(-(-size // side) for size, side in zip(self.fusion.geometry.grid, sides, strict=True))
+
+    @property
+    def cycles(self) -> float:
+        """A guess, to choose the few that are timed. The slowest of products, patches and weights sets the pace."""
+        geometry, squares = self.fusion.geometry, math.prod(self.box)
+        products = geometry.taps * squares * max(self.columns / 2, 20 + self.columns / 4) / 16
+        channel = max(products, self._places / 4, geometry.taps * self.columns / 12) + self._places / 20
+        box = channel * self.depth * -(-geometry.inputs // self.depth // self.splits) + 4 * squares * self.columns
+        return self._rounds(self._blocks) * box + 8000 * (self.splits > 1)
+
+    @property
+    def _places(self) -> int:
+        geometry, sides = self.fusion.geometry, (self.box[0], 8 * self.box[1], 8 * self.box[2])
+        return math.prod(n + (k - 1) * d for n, k, d in zip(sides, geometry.kernel, geometry.dilation, strict=True))
+
+    @property
+    def _pitch(self) -> int:
+        """With it, eight neighbouring threads store into different banks."""
+        return self._places + (64 // self.depth - self._places) % 8
+
+    @property
+    def _fixed_bytes(self) -> int:
+        return 4 * self.depth * self._pitch + _BARRIER_BYTES
+
+    @property
+    def _slab_bytes(self) -> int:
+        return 2 * self.fusion.geometry.kernel[2] * self.depth * self.columns
+
+    @property
+    def _shares(self) -> int:
+        return self.column_tiles * self.fusion.geometry.phases * self.splits
+
+    def _rounds(self, blocks: int) -> float:
+        """A multiprocessor takes one block at a time, and starting one costs part of a box."""
+        return -(-blocks * self._shares * self.fusion.samples // multiprocessors()) * (-(-self.boxes // blocks) + 0.2)
+
+    @cached_property
+    def _blocks(self) -> int:
+        return min(range(1, min(self.boxes, multiprocessors()) + 1), key=self._rounds)
+
+
+def variants(fusion: Fusion) -> list[Streamed]:
+    if not hopper.is_dense(fusion) or fusion.geometry.taps == 1:
+        return []
+    best = [min(found, key=_cycles) for tile in _TILES if (found := list(_of_tile(fusion, *tile)))]
+    return sorted(best, key=_cycles)[:_TRIED]
+
+
+def _of_tile(fusion: Fusion, columns: int, squares: int) -> Iterator[Streamed]:
+    geometry = fusion.geometry
+    for box in (box for box in product([1, 2, 4, 8], repeat=3) if math.prod(box) == squares):
+        depths = (Streamed(fusion, columns, 1, box, n) for n in (32, 16) if not any(m % n for m in fusion.shares))
+        if whole := next((variant for variant in depths if variant.room_for_slabs >= _LEAST_SLABS), None):
+            blocks = whole.boxes * whole.column_tiles * geometry.phases * fusion.samples
+            yield whole
+            if (splits := min(multiprocessors() // blocks, geometry.inputs // whole.depth)) > 1:
+                yield replace(whole, splits=splits)
+
+
+def _cycles(variant: Streamed) -> float:
+    return variant.cycles

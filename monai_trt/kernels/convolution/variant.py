@@ -1,0 +1,41 @@
+"""One way to compute a fused convolution."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from monai_trt.kernels.convolution.fusion import Fusion
+from monai_trt.kernels.convolution.layer import Layer
+from monai_trt.kernels.nodes import Kernel
+
+
+@dataclass(frozen=True)
+class Variant(ABC):
+    """Its kernel takes the source, second, scale, shift and addend, and gives the result and its moments.
+
+    A small image cannot fill a GPU, so its sums are split. Then the result is each split's share of them, in fp32,
+    as [split][voxel][padded output], and a second kernel finishes the work.
+    """
+
+    fusion: Fusion
+    columns: int  # output channels of a block
+    splits: int
+
+    @property
+    def column_tiles(self) -> int:
+        return -(-self.fusion.geometry.outputs // self.columns)
+
+    @property
+    def padded_outputs(self) -> int:
+        return self.column_tiles * self.columns
+
+    @property
+    @abstractmethod
+    def parts(self) -> int:
+        """The partial moments that it gives for each sample and channel."""
+
+    @abstractmethod
+    def kernel(self, layer: Layer) -> Kernel: ...
+
+    def constants(self) -> dict[str, int]:
+        own = {"columns": self.columns, "splits": self.splits, "padded_outputs": self.padded_outputs}
+        return self.fusion.constants() | own | {"parts": self.parts}

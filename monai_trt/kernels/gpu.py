@@ -1,0 +1,15 @@
+"""The GPU that kernels are compiled for: the current one, or else an H100 or H200."""
+
+import torch
+
+AMPERE, HOPPER = 80, 90
+
+
+def architecture() -> int:
+    major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
+    return 10 * major + minor
+
+
+def multiprocessors() -> int:
+    """A kernel is right for any number."""
+    return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else 132
