@@ -1,6 +1,5 @@
 from contextlib import nullcontext
 from dataclasses import replace
-from unittest.mock import patch
 
 import pytest
 
@@ -20,8 +19,7 @@ def export(model, inputs, precision, **args):
     call = read_call(read_signature(model.forward), (), inputs, DEVICE, ())
     profiles = next(iter(ranges.candidates(call, parse_options(args))), ())
     tensorrt = pytest.importorskip("monai_trt.backends.tensorrt", reason="needs TensorRT", exc_type=ImportError)
-    with patch.object(tensorrt.TensorRT, "_is_tuned", True):  # which gives the most rewrites, and needs no GPU
-        target = tensorrt.TensorRT(DEVICE).target(precision)
+    target = tensorrt.TensorRT(DEVICE).target(precision)
     exported = capture(model, call, probe(model, call, lambda: nullcontext(set())), target, profiles, frozenset())
     candidate = Candidate.of(exported, target.rewrites, Precision(precision))
     return replace(exported, model=lowered(candidate.model, candidate.precision)), call

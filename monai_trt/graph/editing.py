@@ -85,12 +85,6 @@ class Editor:
         order = [axis % len(shape) for axis in order]
         return self.node("Transpose", [value], [shape[axis] for axis in order], perm=order)
 
-    def channels_last(self, value: ir.Value) -> ir.Value:
-        return self.transpose(value, [0, *range(2, len(shape_of(value))), 1])
-
-    def channels_first(self, value: ir.Value) -> ir.Value:
-        return self.transpose(value, [0, -1, *range(1, len(shape_of(value)) - 1)])
-
     def sum(self, terms: Sequence[ir.Value]) -> ir.Value:
         return reduce(lambda total, term: self.node("Add", [total, term], shape_of(total)), terms)
 

@@ -25,7 +25,7 @@ def compiled(
 
         kernel = getattr(importlib.import_module(f"{__package__}.{folder}.source"), function)
         source = triton.compiler.ASTSource(kernel, pointers | {"S": "constexpr"}, {"S": record(constants)}, aligned)
-        options = {"num_warps": warps, "num_stages": stages}
+        options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
         built = triton.compile(source, GPUTarget("cuda", gpu.architecture(), 32), options)
     except Exception as error:
         raise NoCompiler(f"Triton cannot be used ({type(error).__name__}: {error}).") from error

@@ -65,9 +65,9 @@ class Result:
     @property
     def table(self):
         """Module -> (state, plans built, plans loaded, engine calls, PyTorch calls)."""
-        rows = [line.split() for line in self.out.partition("PyTorch calls  error\n")[2].splitlines()]
+        rows = [line.split() for line in self.out.partition("PyTorch calls  error  ")[2].splitlines()]
         states = ("engine", "fallback", "pending")
-        return {row[0]: (row[1], *map(int, row[4:8])) for row in rows if len(row) == 9 and row[1] in states}
+        return {row[0]: (row[1], *map(int, row[4:8])) for row in rows if len(row) == 10 and row[1] in states}
 
     @property
     def error(self):

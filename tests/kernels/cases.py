@@ -1,27 +1,62 @@
 """Networks for our own kernels, each with the kernels that it should get once their size limits are lifted."""
 
+import inspect
+import logging
+import math
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
 import pytest
 import torch
 from monai.networks.blocks import UnetResBlock
-from monai.networks.nets import UNet
+from monai.networks.blocks.mednext_block import MedNeXtDownBlock, MedNeXtUpBlock
+from monai.networks.nets import DynUNet, UNet
 from monai.networks.nets.autoencoderkl import AEKLResBlock
 from torch import nn
 
-from monai_trt.graph.rewrites import narrow_convolution
 from monai_trt.kernels.attention import matcher as attention_matcher
 from monai_trt.kernels.convolution import matcher as convolution_matcher
-from monai_trt.kernels.norm import matcher as norm_matcher
+from tests.graphs import export
 from tests.helpers import rand
 from tests.networks import Attentive
+
+LOG = logging.getLogger("monai_trt")
+
+
+def lift_limits(monkeypatch):
+    monkeypatch.setattr(attention_matcher, "LEAST_SCORES", 2**12)
+    monkeypatch.setattr(convolution_matcher, "LEAST_WORK", 0)
+    monkeypatch.setattr(convolution_matcher, "LEAST_OF_A_LAYER", 0)
 
 
 @pytest.fixture(autouse=True)
 def small_kernels(monkeypatch):
-    monkeypatch.setattr(attention_matcher, "LEAST_SCORES", 2**12)
-    monkeypatch.setattr(convolution_matcher, "LEAST_VOXELS", 1)
-    monkeypatch.setattr(convolution_matcher, "LEAST_SIDE", 1)
-    monkeypatch.setattr(narrow_convolution, "LEAST_VOXELS", 100)
-    monkeypatch.setattr(norm_matcher, "LEAST_ELEMENTS", dict.fromkeys(norm_matcher.LEAST_ELEMENTS, 1))
+    lift_limits(monkeypatch)
+
+
+@dataclass
+class Lottery:
+    """A stopwatch by which the backend always loses: to the first variant, or with a seed to a random one."""
+
+    seed: int | None = None
+
+    def kernels(self, key, make):
+        return 1e-6 if self.seed is None else 1 + random.Random(f"{self.seed}{key}").random()
+
+    def backend(self, key, node):
+        return math.inf
+
+    def floor(self, operations, elements):
+        return 1e-3
+
+    def threads(self):
+        return ThreadPoolExecutor(1)
+
+
+def graph_of(model, x, precision="fp16", **args):
+    (name,) = inspect.signature(model.forward).parameters
+    return export(model, {name: x}, precision, **args)[0]
 
 
 def trained(norm):
@@ -90,8 +125,38 @@ class Shapes(nn.Module):
         return early, late.reshape(early.shape[0] * 2, -1) / early.shape[0]
 
 
-def narrow():
-    return nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), group_norm(32), nn.SiLU(), nn.Conv2d(32, 8, 1))
+class Bottleneck(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.wide, self.narrow = nn.Conv3d(1, 8, 7, 2, 3), nn.Conv3d(8, 16, 1), nn.Conv3d(16, 8, 3, 1, 1)
+        self.head = nn.Conv3d(9, 3, 1)
+
+    def forward(self, x):
+        y = nn.functional.elu(self.stem(x), 0.5)
+        y = (self.narrow(nn.functional.silu(self.wide(y))) + y).relu()
+        return self.head(torch.cat([y, y.mean(1, keepdim=True)], 1))
+
+
+class Skip(nn.Module):
+    """A norm over two joined images, with a group that has channels of both."""
+
+    def __init__(self):
+        super().__init__()
+        self.left, self.right, self.norm = conv(), conv(16, 32), trained(nn.GroupNorm(4, 48))
+        self.conv, self.shortcut = conv(48, 16), nn.Conv3d(48, 16, 1)
+
+    def forward(self, x):
+        both = torch.cat([self.left(x), self.right(x)], 1)
+        return self.conv(nn.functional.silu(self.norm(both))) + self.shortcut(both)
+
+
+def mednext():
+    options = {"kernel_size": 3, "expansion_ratio": 2, "use_residual_connection": True}
+    return nn.Sequential(nn.Conv3d(1, 8, 1), MedNeXtDownBlock(8, 16, **options), MedNeXtUpBlock(16, 8, **options))
+
+
+def thick_slices():
+    return DynUNet(3, 1, 3, [[1, 3, 3], 3, 3], [1, [1, 2, 2], 2], [[1, 2, 2], 2], filters=[8, 16, 8])
 
 
 def unetr_blocks():
@@ -104,30 +169,28 @@ def normed(layer, channels):
     return nn.Sequential(layer(8, channels, 1), norm, nn.PReLU(), layer(channels, 8, 1))
 
 
-NORM = {"moments": 1, "affine": 1, "normalise": 1}
-WIDE = {"convolution": 2, "affine": 1, "normalise": 1}
-VOLUME = (2, 16, 5, 9, 7)
+VOLUME, SCAN = (2, 16, 5, 9, 7), (2, 1, 4, 8, 12)
 CASES = {
-    "activations": (Activations, VOLUME, {"convolution": 6, "affine": 5}),
-    "sums": (Sums, VOLUME, {"convolution": 5, "affine": 1}),
-    "unfused": (Unfused, VOLUME, {"convolution": 5, "affine": 4, "moments": 1, "normalise": 4}),
-    "shapes": (Shapes, VOLUME, {"convolution": 1}),
-    "UNETR": (unetr_blocks, (2, 1, 5, 9, 7), {"convolution": 4, "moments": 1, "affine": 5, "normalise": 2}),
-    "shortcut": (lambda: AEKLResBlock(3, 32, 4, 1e-6, 16), (2, 32, 5, 9, 7), {"convolution": 2, "affine": 1}),
-    "wide": (lambda: nn.Sequential(conv(16, 128), group_norm(128), conv(128, 64)), VOLUME, WIDE),
-    "alone": (lambda: conv().half(), VOLUME, {"convolution": 1}),  # it reads the input and writes the output
-    "2D": (lambda: normed(nn.Conv2d, 40), (2, 8, 13, 11), NORM),
-    "narrow": (narrow, (2, 32, 10, 10), NORM),
-    "UNet": (lambda: UNet(2, 3, 8, (8, 16), (2,), num_res_units=1), (2, 3, 8, 12), dict.fromkeys(NORM, 3)),
-    "3 channels": (lambda: normed(nn.Conv2d, 3), (2, 8, 6, 12), NORM),
-    "1D": (lambda: normed(nn.Conv1d, 8), (2, 8, 99), NORM),
-    "attention": (Attentive, (2, 8, 4, 4, 8), {"attend": 3}),
+    "activations": (Activations, VOLUME, {}),
+    "sums": (Sums, VOLUME, {}),
+    "unfused": (Unfused, VOLUME, {}),
+    "shapes": (Shapes, VOLUME, {}),
+    "skip": (Skip, VOLUME, {}),
+    "UNETR": (unetr_blocks, SCAN, {}),
+    "shortcut": (lambda: AEKLResBlock(3, 32, 4, 1e-6, 16), (2, 32, 5, 9, 7), {}),
+    "bottleneck": (Bottleneck, SCAN, {}),
+    "MedNeXt": (mednext, SCAN, {}),
+    "thick slices": (thick_slices, SCAN, {}),
+    "alone": (lambda: conv().half(), VOLUME, {}),  # it reads the input and writes the output
+    "2D": (lambda: normed(nn.Conv2d, 40), (2, 8, 13, 11), {}),
+    "UNet": (lambda: UNet(2, 3, 8, (8, 16), (2,), num_res_units=1), (2, 3, 8, 12), {}),
+    "3 channels": (lambda: normed(nn.Conv2d, 3), (2, 8, 6, 12), {}),
+    "attention": (Attentive, (2, 8, 4, 4, 8), {}),
 }
 
 
 def case(name):
     make, shape, kernels = CASES[name]
-    pytest.importorskip("triton" if "attend" in kernels else "cuda.bindings.nvrtc")
     model = make().eval()
     return model, rand(*shape, dtype=next(model.parameters()).dtype), kernels
 

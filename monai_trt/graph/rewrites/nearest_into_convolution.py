@@ -20,5 +20,6 @@ def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
     weight, rank = found.weight.swapaxes(0, 1), found.weight.ndim - 2
     for _ in range(rank):  # each turn mixes the first spatial axis, and moves it to the end
         weight = np.tensordot(weight, _TAPS.astype(weight.dtype), (2, 1))
-    inputs = [found.source, weight] if found.bias is None else [found.source, weight, found.bias]
-    return edit.node("ConvTranspose", inputs, shape_of(node.outputs[0]), strides=[2] * rank, pads=[1] * 2 * rank)
+    weights = [weight] if found.bias is None else [weight, found.bias]
+    shape = shape_of(node.outputs[0])
+    return edit.node("ConvTranspose", [found.source, *weights], shape, strides=[2] * rank, pads=[1] * 2 * rank)

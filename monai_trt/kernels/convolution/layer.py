@@ -102,6 +102,7 @@ def layer_of(node: ir.Node) -> Layer | None:
             attributes.get_ints("dilations", []),
         )
     )
+    lead: tuple[int, ...]
     padding, spread, lead = (*zeros, *attributes.get_ints("pads", [])[: len(sizes)])[-3:], ones, zeros
     if is_transposed:
         kernel = tuple(-(-taps // step) for taps, step in zip(kernel, stride, strict=True))

@@ -8,7 +8,7 @@ import torch
 from onnx import helper, numpy_helper
 
 from monai_trt.graph import rewrites
-from monai_trt.kernels.partition import HOPPER_KERNELS
+from monai_trt.kernels import partition
 
 SIZES = [(1, 1), (1, 4), (5, 3), (1, 1, 1), (2, 1, 3), (3, 4, 5)]
 NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
@@ -16,7 +16,7 @@ LINEAR = {"mode": "linear", "coordinate_transformation_mode": "half_pixel"}
 
 
 def apply_rewrites(model, names):
-    known = {**rewrites.FOR_FP32, **rewrites.GENERAL, **HOPPER_KERNELS, **rewrites.FOR_HOPPER}
+    known = {**rewrites.FOR_FP32, **rewrites.GENERAL, "own_kernels": partition.mark, **rewrites.WITHOUT_KERNELS}
     return rewrites.apply_rewrites(model, {name: known[name] for name in sorted(names, key=list(known).index)})
 
 
@@ -64,17 +64,6 @@ def resize_and_convolution(sizes, settings, batch="batch", kernel=3, bias=True, 
         node("Conv", ",".join(["u", *weights]), "y", **{"pads": [1, 1] * rank, **attributes}),
     ]
     return model_of(nodes, {"x": [batch, 4, *sizes]}, {**weights, "s": np.float32([1, 1, *[2] * rank])}, outputs)
-
-
-def convolution(sizes, inputs, outputs, batch="batch", kernel=3, bias=True, last=False, **attributes):
-    """Unless it is the last layer, a norm follows it."""
-    rank, group = len(sizes), attributes.get("group", 1)
-    weights = {"w": random(outputs, inputs // group, *[kernel] * rank), **({"b": random(outputs)} if bias else {})}
-    nodes = [
-        node("Conv", ",".join(["x", *weights]), "c", **{"pads": [kernel // 2] * 2 * rank, **attributes}),
-        node("Relu", "c", "y") if last else node("InstanceNormalization", "c,g,g", "y"),
-    ]
-    return model_of(nodes, {"x": [batch, inputs, *sizes]}, weights if last else {**weights, "g": random(outputs)})
 
 
 def operators(model):

@@ -11,7 +11,7 @@ from torch import nn
 
 from monai_trt.export.adapters import adapt, window_mask
 from monai_trt.graph.precision import Precision, lowered
-from monai_trt.graph.rewrites import GENERAL
+from monai_trt.graph.rewrites import GENERAL, WITHOUT_KERNELS
 from tests.graph.rewrites import cases
 from tests.graph.rewrites.cases import apply_rewrites
 from tests.helpers import DEVICE, Net, rand
@@ -28,9 +28,9 @@ def exported(network, inputs, opset=23, **options):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("UNet", {"single_slope": 6, "transposed_convolution_3": 2}),
+        ("UNet", {"single_slope": 6, "transposed_convolution": 2}),
         ("SegResNet", {"linear_upsampling": 1}),
-        ("MAISI UNet", {"nearest_into_convolution": 1, "nearest_upsampling": 1}),
+        ("MAISI UNet", {"nearest_into_convolution": 1, "nearest_upsampling": 1, "transposed_convolution": 1}),
         ("MAISI decoder", {"linear_into_convolution": 2}),
     ],
 )
@@ -95,7 +95,8 @@ def test_tensorrt_builds_all_of_them_in_fp16():
     ]
     weights = {"w2": cases.random(8, 8, 2, 2, 2), "w3": cases.random(8, 8, 3, 3, 3)}
     model = cases.model_of(nodes, {"x": ["batch", 8, 2, 3, 4]}, {**weights, "s": np.float32([1, 1, 2, 2, 2])})
-    assert all(apply_rewrites(model, GENERAL.keys() - {"single_key", "single_slope", "aligned_keys"}).values())
+    names = {*GENERAL, *WITHOUT_KERNELS} - {"single_key", "single_slope", "aligned_keys"}
+    assert all(apply_rewrites(model, names).values())
     model = lowered(model, Precision("fp16"))
     assert cases.operators(model).count("Cast") == 2  # of the input and the output: nothing between goes back to fp32
     profile = {"x": [[batch, 8, 2, 3, 4] for batch in (1, 2, 4)]}

@@ -2,6 +2,7 @@ import pytest
 
 from tests.graph.rewrites.cases import (
     SIZES,
+    apply_rewrites,
     assert_left,
     assert_rewritten,
     model_of,
@@ -18,22 +19,23 @@ UNET = {"kernel": 3, "pads": [1] * 4, "output_padding": [1, 1]}
 @pytest.mark.parametrize("sizes", [(3,), *SIZES])
 def test_kernel_2(sizes, bias):
     model = transposed(sizes, 2, bias=bias)
-    assert_rewritten(model, transposed_convolution=1, transposed_convolution_3=0)
+    assert_rewritten(model, transposed_convolution=1)
     assert operators(model) == ["Conv", "Reshape", "Transpose", "Reshape"]
     assert "w" not in model.graph.initializers
 
 
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("sizes", SIZES)
-def test_kernel_3(sizes, bias):
-    model = transposed(sizes, 3, bias=bias, pads=[1, 1] * len(sizes), output_padding=[1] * len(sizes))
-    assert_rewritten(model, transposed_convolution=0, transposed_convolution_3=1)
+@pytest.mark.parametrize("kernel", [3, 4])
+def test_padded_kernels(kernel, sizes, bias):
+    model = transposed(sizes, kernel, bias=bias, pads=[1, 1] * len(sizes), output_padding=[4 - kernel] * len(sizes))
+    assert_rewritten(model, transposed_convolution=1)
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        {"kernel": 4},
+        {"kernel": 5},
         {"kernel": (2, 3)},
         {"strides": [2, 1]},
         {"strides": None},
@@ -49,7 +51,13 @@ def test_kernel_3(sizes, bias):
 )
 def test_other_settings_are_left(change):
     assert_left(transposed(**{"sizes": (4, 4), "kernel": 2} | change), "transposed_convolution")
-    assert_left(transposed(**{"sizes": (4, 4), **UNET} | change), "transposed_convolution_3")
+    assert_left(transposed(**{"sizes": (4, 4), **UNET} | change), "transposed_convolution")
+
+
+def test_a_layer_for_our_kernels_is_left():
+    model = transposed((4, 4), 2)
+    assert apply_rewrites(model, ["own_kernels"]) == {"own_kernels": 1}
+    assert_left(model, "transposed_convolution")
 
 
 def test_four_spatial_axes_would_be_too_many_for_tensorrt():

@@ -20,7 +20,7 @@ both = pytest.mark.parametrize(
 def test_nearest(sizes, bias):
     model = resize_and_convolution(sizes, NEAREST, bias=bias)
     assert_rewritten(model, nearest_upsampling=0, nearest_into_convolution=1, linear_into_convolution=0)
-    assert operators(model) == ["Conv", "Reshape", "Transpose", "Reshape", "Slice"]
+    assert operators(model) == ["ConvTranspose"]
 
 
 @pytest.mark.parametrize("bias", [True, False])

@@ -1,0 +1,110 @@
+"""Runs kernel nodes without a GPU: Triton's convolutions in its interpreter, and the others as PyTorch."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from monai_trt.graph.matching import shape_of
+from monai_trt.kernels import nvrtc, triton_compiler
+from monai_trt.kernels.nodes import Kernel, can_be_channels_last, kernel_of
+from monai_trt.kernels.partition.cutting import cut_at_kernels
+from tests.graph.rewrites import cases
+
+DTYPES = {ir.DataType.FLOAT: torch.float32, ir.DataType.FLOAT16: torch.float16, ir.DataType.BFLOAT16: torch.bfloat16}
+
+
+@contextmanager
+def uncompiled():
+    """A kernel's constants take the place of its code."""
+
+    def compiled(folder, function, pointers, constants, blocks, *_):
+        return Kernel(function, blocks, 0, 0, constants)
+
+    with patch.object(triton_compiler, "compiled", compiled), patch.object(nvrtc, "compiled", lambda *args: args[-1]):
+        yield
+
+
+def activated(x, curve):
+    activate = getattr(nn.functional, curve.name.replace("leaky", "leaky_relu"))
+    return activate(x, curve.slope) if curve.name in ("leaky", "elu") else activate(x)
+
+
+def scaled(image, scale, shift):
+    return (image.flatten(2) * scale[..., None] + shift[..., None]).view_as(image)
+
+
+def on_memory(launch, node, *inputs):
+    """Hands `launch` the node's inputs and outputs as they lie in memory."""
+
+    def stored(value, tensor):
+        return (tensor.movedim(1, -1) if can_be_channels_last(value) else tensor).to(DTYPES[value.dtype]).contiguous()
+
+    first = inputs[0]
+    outputs = [stored(value, first.new_full([len(first), *shape_of(value)[1:]], torch.nan)) for value in node.outputs]
+    launch(node, list(map(stored, node.inputs, inputs)), outputs)
+    return [
+        (tensor.movedim(-1, 1) if can_be_channels_last(value) else tensor).float()
+        for value, tensor in zip(node.outputs, outputs, strict=True)
+    ]
+
+
+def interpret(node, inputs, outputs):
+    from monai_trt.kernels.convolution import source
+
+    kernel, given = kernel_of(node), iter(inputs)
+    operands = [next(given) if is_given else torch.empty(1) for is_given in kernel.given]
+    weights = torch.tensor(np.frombuffer(kernel.weights, np.float16))
+    launch = getattr(source, kernel.function)[*kernel.blocks, len(inputs[0])]
+    launch(*operands, *outputs, weights, SimpleNamespace(**kernel.cubin))
+
+
+def imitate(node, *inputs):
+    kernel, remaining = kernel_of(node), iter(inputs)
+    given, macros = [next(remaining) if is_given else None for is_given in kernel.given], kernel.cubin
+    match node.op_type:
+        case "attend":
+            return [nn.functional.scaled_dot_product_attention(*inputs, scale=macros["scale"] * np.log(2))]
+        case "moments":
+            moments, values = torch.zeros(len(inputs[0]), *node.outputs[0].shape[1:]), inputs[0].flatten(2).double()
+            moments[:, 0] = torch.stack([values.sum(2), values.square().sum(2)], -1)
+            return [moments]
+        case "affine":
+            gamma, beta = torch.tensor(np.frombuffer(kernel.weights, np.float32)).view(2, -1)
+            sums = torch.cat([moments.sum(1) for moments in inputs], 1).unflatten(1, (-1, macros["members"])).sum(2)
+            mean, square = (sums.repeat_interleave(macros["members"], 1) / macros["count"]).unbind(-1)
+            scale = gamma * (square - mean**2 + macros["epsilon"]).rsqrt()
+            return [scale, beta - mean * scale]
+        case "normalise":
+            result = scaled(torch.cat([image for image in given[:2] if image is not None], 1), *given[2:4])
+            addend = scaled(*given[4:]) if macros["scales_addend"] else given[4] if macros["adds"] else 0
+            early, late = (0, addend) if macros["adds_last"] else (addend, 0)
+            return [activated(result + early, macros["curve"]) + late]
+    return on_memory(interpret, node, *inputs)
+
+
+def imitated(fused, x):
+    """The outputs of a graph whose kernels are `uncompiled`, from its links."""
+    values, names = {fused.graph.inputs[0].name: x.numpy(force=True)}, [value.name for value in fused.graph.outputs]
+    for link in cut_at_kernels(fused):
+        if isinstance(link, ir.Model):
+            _widen_bf16(link.graph)
+            values |= cases.run(link, {value.name: values[value.name] for value in link.graph.inputs})
+        else:
+            results = imitate(link, *(torch.tensor(values[value.name]).float() for value in link.inputs))
+            for value, result in zip(link.outputs, results, strict=True):
+                values[value.name] = result.numpy().astype(value.dtype.numpy())
+    return tuple(torch.tensor(values[name], device=x.device) for name in names)
+
+
+def _widen_bf16(graph):
+    """NumPy does not have it."""
+    for value in ir.convenience.create_value_mapping(graph).values():
+        if value.dtype == ir.DataType.BFLOAT16:
+            value.type = ir.TensorType(ir.DataType.FLOAT)
+            if (node := value.producer()) and node.op_type == "Cast":
+                node.attributes["to"] = ir.AttrInt64("to", ir.DataType.FLOAT)

@@ -1,0 +1,82 @@
+import math
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from torch import nn
+
+from tests.helpers import DEVICE, check, needs_gpu, rand, unhooked
+from tests.kernels.cases import LOG, VOLUME, Lottery, conv, graph_of, lift_limits
+from tests.kernels.imitation import uncompiled
+
+pytest.importorskip("triton")
+pytest.importorskip("tensorrt_rtx", reason="needs TensorRT-RTX")
+
+from monai_trt.backends.tensorrt.stopwatch import Stopwatch
+from monai_trt.builder.agreement import relative_error
+from monai_trt.graph.precision import products
+from monai_trt.kernels.nodes import kernel_of
+from monai_trt.kernels.partition import with_kernels
+from monai_trt.runtime.cuda import chain
+
+
+@dataclass
+class Clock(Lottery):
+    """Gives the times that it is told, and notes which kernels it was asked for."""
+
+    theirs: float = 0
+    ours: tuple[float, ...] = ()
+    asked: list = field(default_factory=list)
+
+    def backend(self, key, node):
+        return self.theirs
+
+    def kernels(self, key, make):
+        self.asked.append(kernel_of(make()[0]).cubin)
+        return self.ours[len(self.asked) - 1]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "winner"),
+    [(0.1, (0.09, 0.05, math.inf), 1), (0.1, (0.2, 0.3, 0.2), None), (0.1, (math.inf,) * 3, None), (0, (1e-3,), 0)],
+)
+def test_the_fastest_is_chosen_and_equal_layers_are_timed_once(theirs, ours, winner, monkeypatch):
+    lift_limits(monkeypatch)
+    graph, clock = graph_of(nn.Sequential(conv(), conv()), rand(*VOLUME)), Clock(theirs=theirs, ours=ours)
+    with uncompiled():
+        fused = with_kernels(graph.model, False, clock, LOG)
+    chosen = [kernel_of(node).cubin for node in fused.graph if node.op_type == "dense"] if fused else []
+    assert len(clock.asked) == len(ours) and chosen == ([] if winner is None else [clock.asked[winner]] * 2)
+
+
+def test_a_small_network_is_not_worth_compiling_for():
+    assert with_kernels(graph_of(conv(), rand(*VOLUME)).model, True, Clock(), LOG) is None
+
+
+@pytest.mark.parametrize("layer", [conv(), conv(16, 3, stride=2), nn.ConvTranspose3d(16, 8, 2, 2)], ids=str)
+def test_a_layer_builds_by_itself_and_its_time_is_remembered_for_that_gpu(monkeypatch, layer):
+    plans = []
+    monkeypatch.setattr(Stopwatch, "_seconds", lambda self, build, inputs: plans.append(build()) or len(plans))
+    (node,) = products(graph_of(layer, rand(*VOLUME)).model.graph)
+    assert [Stopwatch(DEVICE, "fp16", {"gpu": name}).backend("layer", node) for name in "aab"] == [1, 1, 2]
+    assert plans[0][1:4] == b"trt"
+
+
+@needs_gpu
+@pytest.mark.parametrize("kernels", ["auto", "portable", "none"])
+def test_a_depthwise_layer_wins_its_race_unless_kernels_are_off(hook, kernels):
+    model = hook(nn.Conv3d(32, 32, 3, padding=1, groups=32), precision="fp16", kernels=kernels)
+    check(model, rand(1, 32, 96, 96, 96), _tolerance=5e-3)
+    assert isinstance(model._trt_compiler.engine._step, chain.Chain) == (kernels != "none")
+
+
+@needs_gpu
+@pytest.mark.parametrize("kernels", ["auto", "portable"])
+def test_long_sums_are_as_accurate_as_under_autocast(hook, kernels, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    layers = conv(256, 256), nn.ReLU(), conv(256, 256, groups=2), nn.Flatten(2), nn.Linear(4096, 512)
+    model, x = hook(nn.Sequential(*layers), precision="fp16", kernels=kernels), rand(1, 256, 16, 16, 16)
+    exact = unhooked(model)(x)
+    with torch.autocast("cuda"):
+        allowed = 1.5 * relative_error(unhooked(model)(x).float(), exact)
+    assert relative_error(check(model, x), exact) < allowed

@@ -1,0 +1,119 @@
+"""Every variant of the kernels, by itself."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import torch
+from torch import nn
+
+from monai_trt.graph.matching import NormNode
+from monai_trt.kernels import gpu, nvrtc
+from monai_trt.kernels.attention.settings import AttentionSettings
+from monai_trt.kernels.convolution import matcher, resident, streamed, tiled
+from monai_trt.kernels.neighbours import Curve
+from monai_trt.kernels.nodes import kernel_of
+from monai_trt.kernels.norm import settings as norm
+from monai_trt.runtime.cuda import launch
+from tests.helpers import DEVICE, needs_gpu, output_of, start_python
+from tests.kernels.imitation import imitate, on_memory, uncompiled
+from tests.kernels.layers import any_layer, assert_computes, case_of, dense_layer
+
+pytest.importorskip("triton")
+binding = pytest.importorskip("cuda.bindings.nvrtc")
+
+EVERYTHING = {"after": Curve("gelu"), "last": Curve("silu"), "gives_moments": True}
+
+
+def one_tiled(case, seed):
+    variants = list(tiled.variants(case.region.fusion))
+    return variants[seed % len(variants)]
+
+
+def interpret_layers():
+    with uncompiled():
+        for seed in range(32):
+            assert_computes(case := any_layer(seed), one_tiled(case, seed), imitate)
+    print("all agree")
+
+
+def test_any_layer_in_tritons_interpreter(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")  # which Triton reads as it is imported
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert output_of(start_python("from tests.kernels.test_convolutions import *; interpret_layers()")) == "all agree"
+
+
+@pytest.mark.parametrize("architecture", [80, 86, 89, 90, 100, 120])
+def test_the_portable_kernels_compile_for(monkeypatch, architecture):
+    monkeypatch.setattr(gpu, "architecture", lambda: architecture)
+    image, moments = (
+        ir.val("image", ir.DataType.FLOAT16, ir.Shape([1, 8, 4, 4])),
+        ir.val("m", shape=ir.Shape([1, 4, 8, 2])),
+    )
+    kernels = [
+        AttentionSettings(1, 1, 64, 64, 32, 1.0).kernel(),
+        norm.moments_kernel(image),
+        norm.affine_kernel(NormNode(image, 2, np.ones(8), np.ones(8), 1e-5), [moments]),
+        norm.normalise_kernel(image, norm.NormaliseSettings(1, True, False, True, Curve("silu"))),
+    ]
+    for groups in (1, 64):
+        case = case_of(nn.Conv3d(64, 64, 3, groups=groups), [1, 64, 9, 9, 9], **EVERYTHING)
+        kernels += map(kernel_of, matcher._alone(case.region, one_tiled(case, 0)))
+    assert {"dense", "finish", "depthwise"} < {kernel.function for kernel in kernels}
+    assert all(f"sm_{architecture}".encode() in kernel.cubin for kernel in kernels)
+    assert max(kernel.shared_bytes for kernel in kernels) <= 99 * 1024  # which every one of them has
+
+
+@pytest.mark.parametrize(
+    ("family", "inputs", "outputs"),
+    [(resident, 32, 32), (resident, 96, 48), (streamed, 64, 64), (streamed, 256, 256)],
+    ids=lambda item: getattr(item, "__name__", None),
+)
+def test_the_compiler_lets_hoppers_products_overlap(family, inputs, outputs, monkeypatch):
+    """Else it says so in its log, and the kernel takes half as long again."""
+    logs, compile_program = [], binding.nvrtcCompileProgram
+
+    def compile_and_tell(program, count, options):
+        result = compile_program(program, count + 1, [*options, b"--ptxas-options=-v"])
+        logs.append(bytearray(binding.nvrtcGetProgramLogSize(program)[1]))
+        binding.nvrtcGetProgramLog(program, logs[-1])
+        return result
+
+    monkeypatch.setattr(binding, "nvrtcCompileProgram", compile_and_tell)
+    monkeypatch.setattr(gpu, "architecture", lambda: gpu.HOPPER)
+    nvrtc._compiled.cache_clear()
+    case = case_of(
+        nn.Conv3d(inputs, outputs, 3, padding=1), [1, inputs, 64, 64, 64], before=Curve("silu"), **EVERYTHING
+    )
+    kernel = family.variants(case.region.fusion)[0].kernel(case.region.layer)
+    assert f"'{kernel.function}'".encode() in logs[0] and b"serialized" not in logs[0]
+    assert kernel.shared_bytes <= 227 * 1024
+
+
+def on_the_gpu(node, inputs, outputs):
+    step, stream = launch.Launch(launch.serialised(node), DEVICE), torch.cuda.current_stream()
+    step.configure(0, [tensor.shape for tensor in inputs], stream.cuda_stream)
+    step.enqueue([tensor.data_ptr() for tensor in (*inputs, *outputs)], 0, stream.cuda_stream)
+    stream.synchronize()
+
+
+@needs_gpu
+@pytest.mark.parametrize("seed", range(48))
+def test_any_layer(seed):
+    case = any_layer(seed, "bf16" if seed % 7 == 0 else "fp16")
+    assert_computes(
+        case, replace(one_tiled(case, seed), **{"splits": 1} if seed % 2 else {}), partial(on_memory, on_the_gpu)
+    )
+
+
+@needs_gpu
+@pytest.mark.skipif(gpu.architecture() != gpu.HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("seed", range(48))
+def test_dense_layers_on_hopper(seed):
+    case = dense_layer(seed, "bf16" if seed % 7 == 0 else "fp16")
+    variants = [*resident.variants(case.region.fusion), *streamed.variants(case.region.fusion)]
+    assert variants
+    for variant in variants:
+        assert_computes(case, variant, partial(on_memory, on_the_gpu))
