@@ -171,21 +171,25 @@ def normed(layer, channels):
 
 VOLUME, SCAN = (2, 16, 5, 9, 7), (2, 1, 4, 8, 12)
 CASES = {
-    "activations": (Activations, VOLUME, {}),
-    "sums": (Sums, VOLUME, {}),
-    "unfused": (Unfused, VOLUME, {}),
-    "shapes": (Shapes, VOLUME, {}),
-    "skip": (Skip, VOLUME, {}),
-    "UNETR": (unetr_blocks, SCAN, {}),
-    "shortcut": (lambda: AEKLResBlock(3, 32, 4, 1e-6, 16), (2, 32, 5, 9, 7), {}),
-    "bottleneck": (Bottleneck, SCAN, {}),
-    "MedNeXt": (mednext, SCAN, {}),
-    "thick slices": (thick_slices, SCAN, {}),
-    "alone": (lambda: conv().half(), VOLUME, {}),  # it reads the input and writes the output
-    "2D": (lambda: normed(nn.Conv2d, 40), (2, 8, 13, 11), {}),
-    "UNet": (lambda: UNet(2, 3, 8, (8, 16), (2,), num_res_units=1), (2, 3, 8, 12), {}),
-    "3 channels": (lambda: normed(nn.Conv2d, 3), (2, 8, 6, 12), {}),
-    "attention": (Attentive, (2, 8, 4, 4, 8), {}),
+    "activations": (Activations, VOLUME, {"streamed": 6, "affine": 5}),
+    "sums": (Sums, VOLUME, {"dense": 1, "streamed": 5, "affine": 1}),
+    "unfused": (Unfused, VOLUME, {"dense": 1, "affine": 4, "streamed": 5, "normalise": 3}),
+    "shapes": (Shapes, VOLUME, {"dense": 1, "streamed": 1}),
+    "skip": (Skip, VOLUME, {"streamed": 3, "dense": 1, "affine": 1}),
+    "UNETR": (unetr_blocks, SCAN, {"dense": 2, "affine": 5, "streamed": 3, "normalise": 2}),
+    "shortcut": (lambda: AEKLResBlock(3, 32, 4, 1e-6, 16), (2, 32, 5, 9, 7), {"streamed": 2, "dense": 1, "affine": 1}),
+    "bottleneck": (Bottleneck, SCAN, {"dense": 3, "streamed": 1}),
+    "MedNeXt": (mednext, SCAN, {"dense": 7, "depthwise": 2, "affine": 2}),
+    "thick slices": (thick_slices, SCAN, {"dense": 10, "affine": 10, "normalise": 5, "streamed": 3}),
+    "alone": (lambda: conv().half(), VOLUME, {"streamed": 1}),  # it reads the input and writes the output
+    "2D": (lambda: normed(nn.Conv2d, 40), (2, 8, 13, 11), {"dense": 2, "affine": 1}),
+    "UNet": (
+        lambda: UNet(2, 3, 8, (8, 16), (2,), num_res_units=1),
+        (2, 3, 8, 12),
+        {"dense": 6, "affine": 3, "normalise": 3},
+    ),
+    "3 channels": (lambda: normed(nn.Conv2d, 3), (2, 8, 6, 12), {"dense": 2, "affine": 1}),
+    "attention": (Attentive, (2, 8, 4, 4, 8), {"dense": 1, "attend": 3}),
 }
 
 
