@@ -29,9 +29,9 @@ def brief(value: Any) -> str:
     return _BRIEF.repr(value)
 
 
-def escaped(text: str) -> str:
+def escaped(text: object) -> str:
     """With Python's escapes for the bytes of a file name that are not UTF-8."""
-    return text.encode(errors="backslashreplace").decode()
+    return str(text).encode(errors="backslashreplace").decode()
 
 
 def check_extent(value: Any) -> None:

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import fields
 
 from monai_trt.cli.errors import CommandError
-from monai_trt.errors import ReferenceMemoryError
+from monai_trt.errors import ReferenceMemoryError, TrtCompileError
 
 _XYZ = ("X", "Y", "Z")
 
@@ -61,6 +61,8 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError(error) from error
     except (OutOfMemoryError, ReferenceMemoryError) as error:
         raise CommandError("out of memory. Set --max-memory to what the GPU has, or take a smaller --tile") from error
+    except TrtCompileError as error:
+        raise CommandError(f"{error.problem}\n  Add --eager to generate in PyTorch.") from error
 
 
 def _size(text: str) -> tuple[str, float]:

@@ -7,6 +7,10 @@ from pathlib import Path
 
 import torch
 
+SAFETENSORS = (
+    "is in the safetensors format, not that of torch.save. Use the .pt file of these weights, "
+    "or make one with torch.save(safetensors.torch.load_file(FILE), NEW_FILE)"
+)
 _FETCH_AGAIN = "Delete it, and copy or download it again"
 _OLD_FORMAT = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)  # of torch before 1.6
 
@@ -25,12 +29,11 @@ def checkpoint_fault(file: Path) -> str | None:
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|!--)", start, re.IGNORECASE):
         return f"{file} is a web page, not the checkpoint. Download the file itself, after any login that the page asks"
     if start[4:10] == b'\0\0\0\0{"':  # the header's length in eight bytes, and then the header
-        return (
-            f"{file} is in the safetensors format, not that of torch.save. Use the .pt file of these weights, "
-            "or make one with torch.save(safetensors.torch.load_file(FILE), NEW_FILE)"
-        )
+        return f"{file} {SAFETENSORS}"
     if _is_truncated(file, start):
         return f"the checkpoint {file} is truncated: it ends after {file.stat().st_size:,} bytes. {_FETCH_AGAIN}"
+    if not start.startswith((b"PK", b"\x80")):  # a zip archive, or a pickle
+        return f"{file} is not a file that torch.save wrote. Check that it is the right one, and unpack an archive"
     return None
 
 

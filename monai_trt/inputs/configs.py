@@ -18,16 +18,23 @@ class UnreadableConfig(Exception):
 
 
 def read_config(file: Path) -> dict[Any, Any]:
-    """The keys and values of a file, which is YAML if its name says so and else JSON."""
+    if not isinstance(content := read_content(file), dict):
+        raise UnreadableConfig(f"cannot read {file}: it holds no keys and values")
+    return content
+
+
+def read_content(file: Path, most_bytes: int | None = None) -> Any:
+    """The file is YAML if its name says so, and else JSON."""
     try:
         if file.suffix.lower() in (".yaml", ".yml"):
-            content = yaml.load(_text(file, MAX_YAML_MIB), CheckKeyDuplicatesYamlLoader)  # a SafeLoader
+            text = _text(file, most_bytes or MAX_YAML_MIB * 2**20)
+            content = yaml.load(text, CheckKeyDuplicatesYamlLoader)  # a SafeLoader
         else:
-            content = json.loads(_text(file, MAX_JSON_MIB), object_pairs_hook=check_key_duplicates)
+            content = json.loads(
+                _text(file, most_bytes or MAX_JSON_MIB * 2**20), object_pairs_hook=check_key_duplicates
+            )
         check_extent(content)
-        if isinstance(content, dict):
-            return content
-        cause = "it holds no keys and values"
+        return content
     except OSError as error:
         cause = str(error.strerror)
     except RecursionError:
@@ -46,9 +53,10 @@ def read_config(file: Path) -> dict[Any, Any]:
     raise UnreadableConfig(f"cannot read {file}: {cause}")
 
 
-def _text(file: Path, max_mib: int) -> str:
+def _text(file: Path, most_bytes: int) -> str:
     with file.open("rb") as stream:
-        data = stream.read(max_mib * 2**20 + 1)
-    if len(data) > max_mib * 2**20:
-        raise ValueError(f"it is larger than the limit of {max_mib} MiB. Keep long lists in files of their own")
+        data = stream.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        limit = f"{most_bytes // 1000:,} kB" if most_bytes % 2**20 else f"{most_bytes >> 20} MiB"
+        raise ValueError(f"it is larger than the limit of {limit}. Keep long lists in files of their own")
     return data.decode(json.detect_encoding(data))  # YAML marks its encodings as JSON does

@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+from monai_trt.values import escaped
+
 Value = TypeVar("Value")
 
 
@@ -11,7 +13,7 @@ class MaisiError(ValueError):
     """A setting, file or result that cannot be used. The message is complete enough to show alone."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return escaped(super().__str__())
 
 
 class SizeError(MaisiError):
@@ -25,11 +27,6 @@ class SizeError(MaisiError):
         if self.nearest is None:
             return f"{self.cause}. Choose a smaller {self.flag}"
         return f"{self.cause}. Try {self.flag} {' '.join(map(str, self.nearest))}"
-
-
-def printable(text: object) -> str:
-    """With escapes for the bytes of a file's name that are not UTF-8, which a log or a picture could not encode."""
-    return str(text).encode(errors="backslashreplace").decode()
 
 
 def first_line(error: BaseException) -> str:

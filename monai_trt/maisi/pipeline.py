@@ -12,7 +12,7 @@ from typing import Any
 
 from monai_trt.maisi.diffusion.steps import LAST_SEED
 from monai_trt.maisi.distributed import World
-from monai_trt.maisi.errors import MaisiError, check_range, printable
+from monai_trt.maisi.errors import MaisiError, check_range
 from monai_trt.maisi.job.settings import PathLike
 from monai_trt.maisi.job.sizes import format_size
 from monai_trt.maisi.output.claim import claimed
@@ -23,6 +23,7 @@ from monai_trt.maisi.sampler import Sampler, Volume
 from monai_trt.maisi.stopwatch import Stopwatch
 from monai_trt.maisi.values import integer
 from monai_trt.maisi.writing import make_folder, write_json
+from monai_trt.values import escaped
 
 logger = logging.getLogger(__name__)
 
@@ -123,22 +124,20 @@ def _volumes(sampler: Sampler, seeds: Sequence[int]) -> Iterator[Volume]:
 def _announce(sampler: Sampler, outputs: Outputs, remaining: Sequence[int], finished: int, leads: bool) -> None:
     if leads and remaining:
         size = format_size(sampler.masks.fetch(remaining[0]).result().size)
-        logger.info(
-            "MAISI %s on %s: %s voxels", printable(sampler.job.settings.model), device_name(sampler.device), size
-        )
+        logger.info("MAISI %s on %s: %s voxels", escaped(sampler.job.settings.model), device_name(sampler.device), size)
     if leads and (warning := _WARNINGS.get(sampler.networks.origin)):
         logger.warning(warning)
     if finished:
-        logger.info("Skipping what is already in %s: %d of the samples", printable(outputs.folder), finished)
+        logger.info("Skipping what is already in %s: %d of the samples", escaped(outputs.folder), finished)
     earlier = (next(filter(Path.exists, sample_files(outputs.folder, seed).values()), None) for seed in remaining)
     if others := list(filter(None, earlier)):
-        example = printable(others[0])
+        example = escaped(others[0])
         logger.warning("Replacing %d of the samples, such as %s: unfinished, or of another run", len(others), example)
 
 
 def _log_sample(record: Record, folder: Path, checked: bool) -> None:
     times = ", ".join(f"{stage} {value:.2f} s" for stage, value in record["seconds"].items())
-    logger.info("Wrote %s (%s)", printable(folder / record["image"]), times)
+    logger.info("Wrote %s (%s)", escaped(folder / record["image"]), times)
     if checked and record["outliers"]:
         medians = ", ".join(f"{organ} {median:.0f} HU" for organ, median in record["outliers"].items())
         logger.warning("%s failed the quality check (%s). Check the size and spacing", record["image"], medians)
@@ -149,4 +148,4 @@ def _sum_up(report: dict[str, Any], folder: Path) -> None:
         where = f" ({record['backend']}, {record['precision']})" if record["backend"] else ""
         calls = f"{record['engine_calls']} calls in an engine, {record['fallback_calls']} in PyTorch"
         logger.info("%s: %s%s", record["name"], calls, where)
-    logger.info("Done: see %s", printable(folder / REPORT))
+    logger.info("Done: see %s", escaped(folder / REPORT))

@@ -55,7 +55,7 @@ class Lottery:
 
 
 def graph_of(model, x, precision="fp16", **args):
-    (name,) = inspect.signature(model.forward).parameters
+    name, *_ = inspect.signature(model.forward).parameters
     return export(model, {name: x}, precision, **args)[0]
 
 

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections import Counter
+from unittest.mock import patch
 
 import onnx_ir as ir
 import pytest
@@ -52,7 +53,8 @@ def built(graph, model, precision="fp16"):
     def build(part, ranges):
         return build_engine(part, precision, ranges, {}, LOG)
 
-    return build_steps(graph.model, model, graph.conditions.profiles, build, LOG)
+    with patch("monai_trt.runtime.cuda.launch.serialised", lambda node: b"kernel"):  # they have no code
+        return build_steps(graph.model, model, graph.conditions.profiles, build, LOG)
 
 
 def imitate_networks():
@@ -62,7 +64,8 @@ def imitate_networks():
         model, x, _ = case(name)
         graph, x = graph_of(model, x, dynamic_batchsize=[1, 2, 4]), rand(3, *x.shape[1:], dtype=x.dtype)
         print(name, file=sys.stderr)
-        assert_same(imitated(fused(graph, seed=seed), x), as_tuple(model(x)), 5e-3)
+        expected = as_tuple(model(x))
+        assert_same(imitated(fused(graph, seed=seed), x)[: len(expected)], expected, 5e-3)  # the rest is for guards
     print("all agree")
 
 

@@ -40,7 +40,7 @@ def test_a_config_is_read_in_unicode_only(tmp_path):
         file.write_text(text, encoding)
         assert Sampler(model=file).job.definition["note"] == "é"
     file.write_text(text, "latin-1")
-    with pytest.raises(MaisiError, match="Save it as UTF-8"):
+    with pytest.raises(MaisiError, match="Save the file as UTF-8"):
         Sampler(model=file)
 
 
@@ -61,7 +61,7 @@ def test_nvidias_other_keys_and_referenced_ones_are_allowed(tmp_path):
     [
         ("[" * 90_000 + "]" * 90_000, "deeper than the limit of 64"),
         ('{"a":' * 500 + "1" + "}" * 500, "deeper than the limit of 64"),
-        (str([0] * 100_000), "the limit is 200 kB"),
+        (str([0] * 100_000), "the limit of 200 kB"),
     ],
     ids=["too deep for json", "too deep for monai", "huge"],
 )

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from monai.networks.schedulers import DDIMScheduler, DDPMScheduler, RFlowScheduler
 
+from monai_trt.inputs.configs import UnreadableConfig, read_content
 from monai_trt.maisi.definitions.checks import check_counts, check_fit, check_keys, check_values
-from monai_trt.maisi.definitions.json_file import read_json
 from monai_trt.maisi.definitions.parsing import Definition, argument, class_of, instantiate
-from monai_trt.maisi.errors import MaisiError, first_line
+from monai_trt.maisi.errors import MaisiError
 
-__all__ = ["Definition", "argument", "check_counts", "check_fit", "instantiate", "read_definition", "read_json"]
+__all__ = ["Definition", "argument", "check_counts", "check_fit", "instantiate", "read_definition"]
 
-_LARGEST_KB = 200  # a network config has about 5, and MONAI parses all of it for each item
+_MOST_BYTES = 200_000  # a network config has about 5,000, and MONAI parses all of it for each item
 _REQUIRED = ("diffusion_unet_def", "autoencoder_def", "noise_scheduler")
 # What a network config leaves to other files, and so takes from the published model of its kind.
 _DEFAULTS = ("output_size", "max_output_size", "spacing", "num_inference_steps", "trained_")
@@ -33,9 +33,9 @@ def read_definition(model: str) -> Definition:
 
 def _read_config(file: Path) -> Definition:
     try:
-        config = read_json(file, _LARGEST_KB)
-    except (OSError, ValueError) as error:
-        raise MaisiError(f"cannot read the model {file} as JSON: {first_line(error)}") from error
+        config = read_content(file, _MOST_BYTES)
+    except UnreadableConfig as error:
+        raise MaisiError(error) from error
     given = config if isinstance(config, dict) else {}
     config = _without_nulls(given)
     if missing := [key for key in _REQUIRED if key not in config]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from monai_trt.maisi.definitions import read_json
+from monai_trt.inputs.configs import UnreadableConfig, read_content
 from monai_trt.maisi.errors import MaisiError, check_range, first_line, look_up
 from monai_trt.maisi.labels.anatomy import LABELS
 from monai_trt.values import number
@@ -50,10 +50,12 @@ def tumour_in(sizes: Sequence[float]) -> int | None:
 
 def _read_table(file: Path) -> list[dict[str, float]]:
     try:
-        table = read_json(file, _LARGEST_TABLE_KB)
+        table = read_content(file, 1000 * _LARGEST_TABLE_KB)
         rows = [dict(zip(_NAMES, map(number, row["organ_size"]), strict=True)) for row in table]
         if not rows:
             raise ValueError("it is empty")
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except UnreadableConfig as error:
+        raise MaisiError(error) from error
+    except (ValueError, KeyError, TypeError) as error:
         raise MaisiError(f"cannot read {file} as a list of ten organ sizes each: {first_line(error)}") from error
     return rows

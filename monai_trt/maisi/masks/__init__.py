@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from monai_trt.maisi.errors import MaisiError, printable
+from monai_trt.maisi.errors import MaisiError
 from monai_trt.maisi.job import Job
 from monai_trt.maisi.job.sizes import check_size, check_spacing
 from monai_trt.maisi.job.tiling import image_tiling
@@ -19,6 +19,7 @@ from monai_trt.maisi.labels.label_map import LabelMap, resample
 from monai_trt.maisi.labels.phantom import draw_phantom
 from monai_trt.maisi.masks.cropping import crop_warning
 from monai_trt.maisi.masks.folder import list_masks
+from monai_trt.values import escaped
 
 logger = logging.getLogger(__name__)
 
@@ -88,11 +89,9 @@ class Masks:
                 raise MaisiError(f"{name} has no {names}, which --anatomy asks for")
         if stored and version not in self._checked:
             for doubt in filter(None, (*stored.doubts, crop_warning(job, stored.labels, mask))):
-                logger.warning("%s %s", printable(file), doubt)
+                logger.warning("%s %s", escaped(file), doubt)
             if job.weights and LABELS["body"] not in mask.voxels:
-                logger.warning(
-                    "%s has no label 200. MAISI needs it on all of the body that is no organ", printable(file)
-                )
+                logger.warning("%s has no label 200. MAISI needs it on all of the body that is no organ", escaped(file))
         self._checked[version] = mask.digest, mask.size
         return mask
 

@@ -3,7 +3,8 @@
 import logging
 from pathlib import Path
 
-from monai_trt.maisi.errors import MaisiError, printable
+from monai_trt.maisi.errors import MaisiError
+from monai_trt.values import escaped
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ def list_masks(path: Path) -> list[Path]:
         found = f". It holds {_describe(others)}" if others else ""
         raise MaisiError(f"no .nii or .nii.gz file in the mask folder {path}{found}")
     if others:
-        logger.warning(printable(f"Only .nii and .nii.gz files in {path} are read, so not {_describe(others)}"))
+        logger.warning(escaped(f"Only .nii and .nii.gz files in {path} are read, so not {_describe(others)}"))
     return masks
 
 

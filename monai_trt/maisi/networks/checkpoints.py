@@ -2,6 +2,7 @@
 
 import logging
 import math
+import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,8 +14,9 @@ from monai.data import MetaTensor
 from monai.utils import MetaKeys, SpaceKeys, TraceKeys
 from torch import nn
 
-from monai_trt.maisi.errors import MaisiError, printable
-from monai_trt.maisi.networks.diagnosis import SAFETENSORS, diagnose
+from monai_trt.inputs.checkpoints import SAFETENSORS, checkpoint_fault
+from monai_trt.maisi.errors import MaisiError, first_line
+from monai_trt.values import escaped
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +55,13 @@ def _read(file: Path) -> Mapping[str, Any]:
         with torch.serialization.safe_globals(_plain_data_types()):
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file can fail in any layer of the reader
-        raise MaisiError(f"the checkpoint {file} {diagnose(file, error)}") from error
+        if isinstance(error, pickle.UnpicklingError):
+            cause = (
+                "is damaged, or holds objects that are not safe to load. Save only tensors, numbers, lists and dicts"
+            )
+        else:
+            cause = f"is damaged, or is another kind of archive ({first_line(error)}). Fetch it again, or unpack it"
+        raise MaisiError(checkpoint_fault(file) or f"the checkpoint {file} {cause}") from error
     if not isinstance(checkpoint, Mapping):
         raise MaisiError(f"{file} holds a {type(checkpoint).__name__}, not a dict of weights")
     return checkpoint
@@ -102,7 +110,7 @@ def _load(network: nn.Module, state: Any, file: Path, inherited: Mapping[str, to
     network.load_state_dict({key: given[key] for key in wanted})
 
     # NVIDIA's scripts pass over both of these in silence, so the published files may rely on that.
-    name = printable(file)
+    name = escaped(file)
     if unused := [key for key in state if key not in wanted]:
         logger.warning("%s has entries that the network does not use: %d, such as %s", name, len(unused), unused[0])
     if borrowed := [key for key in wanted if key not in state]:

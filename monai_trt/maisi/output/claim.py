@@ -8,7 +8,8 @@ from pathlib import Path
 
 import filelock
 
-from monai_trt.maisi.errors import MaisiError, first_line, printable
+from monai_trt.maisi.errors import MaisiError, first_line
+from monai_trt.values import escaped
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def claimed(folder: Path, seeds: range) -> Iterator[None]:
             ) from None
         except (OSError, NotImplementedError) as error:  # some clusters' file systems have no locks
             cause = f"Cannot lock a file in {folder} ({first_line(error)})"
-            logger.warning(printable(f"{cause}, so make sure that no other run writes these seeds there"))
+            logger.warning(escaped(f"{cause}, so make sure that no other run writes these seeds there"))
         yield
 
 

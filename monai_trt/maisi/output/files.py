@@ -11,7 +11,7 @@ import xxhash
 from PIL.PngImagePlugin import PngInfo
 
 from monai_trt import status
-from monai_trt.maisi.errors import MaisiError, printable
+from monai_trt.maisi.errors import MaisiError
 from monai_trt.maisi.job.anatomy_sizes import complete_sizes
 from monai_trt.maisi.job.tiling import image_tiling, mask_tiling
 from monai_trt.maisi.output.manifest import SampleManifest
@@ -19,6 +19,7 @@ from monai_trt.maisi.output.ownership import REPORT, STAMP, sample_files
 from monai_trt.maisi.output.preview import draw_preview
 from monai_trt.maisi.sampler import Sampler, Volume
 from monai_trt.maisi.writing import remove_partial_files, whole, write_volume
+from monai_trt.values import escaped
 
 Record = dict[str, Any]
 
@@ -92,7 +93,7 @@ class Outputs:
 
     def _write_preview(self, stream: BinaryIO, volume: Volume, manifest: SampleManifest) -> None:
         job = self._sampler.job
-        model = printable(Path(job.settings.model).stem)
+        model = escaped(Path(job.settings.model).stem)
         caption = f"Synthetic {'CT' if job.modality.is_ct else 'MR'} from MAISI {model}"
         caption += f", seed {volume.record['seed']}{_WARNINGS[self._sampler.networks.origin]}"
         info = PngInfo()
