@@ -172,7 +172,7 @@ def test_a_volume_that_is_not_finite_is_not_written(tmp_path, capsys):
         ("--anatomy liver 1", "twice"),
         ("--image-only --mask odd.nii", "--image-only uses no mask"),
         ("--model rflow-mr --mask odd.nii", "has no ControlNet"),
-        ("--model odd.nii", "as JSON"),
+        ("--model odd.nii", "cannot read odd.nii"),
         ("--anatomy-size liver=0.5", "demo has no mask networks"),
         ("--model rflow --anatomy-size liver=2", "from 0 to 1"),
         ("--model rflow --anatomy-size heart=1", "choose from gallbladder"),

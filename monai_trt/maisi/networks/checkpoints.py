@@ -56,9 +56,7 @@ def _read(file: Path) -> Mapping[str, Any]:
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file can fail in any layer of the reader
         if isinstance(error, pickle.UnpicklingError):
-            cause = (
-                "is damaged, or holds objects that are not safe to load. Save only tensors, numbers, lists and dicts"
-            )
+            cause = "is damaged, or holds objects that are not safe to load. Save only tensors and plain values"
         else:
             cause = f"is damaged, or is another kind of archive ({first_line(error)}). Fetch it again, or unpack it"
         raise MaisiError(checkpoint_fault(file) or f"the checkpoint {file} {cause}") from error

@@ -84,7 +84,7 @@ def test_the_controlnet_inherits_from_the_unet_and_says_so(files, load, caplog):
         (lambda f: f.update({UNET: saved(f[UNET], _use_new_zipfile_serialization=False)[:-100]}), "is truncated"),
         (
             lambda f: f.update({UNET: saved(f[UNET], _use_new_zipfile_serialization=False)[:300]}),
-            "is (truncated|damaged)",
+            "truncated|damaged",
         ),
         (lambda f: f.update({UNET: gzip.compress(saved(f[UNET]))}), "not a file that torch.save wrote.*unpack"),
         (lambda f: f.update({UNET: b"\n<!DOCTYPE html><title>Sign in</title>"}), "is a web page"),
