@@ -140,12 +140,14 @@ __device__ inline void store_voxel(Half* image, int voxel, int channel, uint4 va
 __device__ inline float2 warp_moments(float4 (&moments)[4]) {
   float* values = (float*)moments;
 #pragma unroll
-  for (int half = 8; half > 1; half /= 2) {
+  for (int round = 0; round < 3; round++) {
+    const int half = 8 >> round;
     const bool is_upper = threadIdx.x & 2 * half;
 #pragma unroll
-    for (int i = 0; i < half; i++) {
-      const float kept = is_upper ? values[half + i] : values[i], sent = is_upper ? values[i] : values[half + i];
-      values[i] = kept + __shfl_xor_sync(~0u, sent, 2 * half);
+    for (int i = 0; i < 8; i++) {
+      if (i >= half) continue;
+      const float low = values[i], high = values[half + i];
+      values[i] = (is_upper ? high : low) + __shfl_xor_sync(~0u, is_upper ? low : high, 2 * half);
     }
   }
   return {values[0], values[1]};
