@@ -21,7 +21,7 @@ def dense(
 ) -> None:
     """A matrix product whose left side is gathered. `second` has further channels, as if it were concatenated."""
     part, voxels, channels = _tile(S)
-    phase, step = part % S.phases, S.depth * S.padded_outputs
+    phase, step = _phase(part, S), S.depth * S.padded_outputs
     matrix = weights + 2 * S.padded_outputs + phase * (S.first_steps + S.second_steps) * step + channels[None, :]
     total = tl.zeros([S.rows, S.columns], tl.float32)
     total = _multiply(total, source, scale, shift, matrix, voxels, phase, S.first_inputs, S.first_steps, S)
@@ -49,7 +49,7 @@ def finish(
     S: tl.constexpr,
 ) -> None:
     part, voxels, channels = _tile(S)
-    places, is_inside = _scattered(voxels, part % S.phases, S)
+    places, is_inside = _scattered(voxels, _phase(part, S), S)
     total = tl.zeros([S.rows, S.columns], tl.float32)
     for split in tl.static_range(S.splits):
         share = (tl.program_id(2) * S.splits + split).to(tl.int64) * S.result_voxels
@@ -70,13 +70,14 @@ def depthwise(
     S: tl.constexpr,
 ) -> None:
     part, voxels, channels = _tile(S)
-    phase = part % S.phases
+    phase = _phase(part, S)
     source += tl.program_id(2).to(tl.int64) * (S.source_voxels * S.inputs)
     taps = weights + (2 + phase * S.taps) * S.padded_outputs + channels[None, :]
     total = tl.zeros([S.rows, S.columns], tl.float32)
     for row in range(S.taps // S.kernel_x):
+        z, y = _wide(row) // S.kernel_y, _wide(row) % S.kernel_y
         for column in tl.static_range(S.kernel_x):
-            places, is_inside = _gathered(voxels, phase, row // S.kernel_y, row % S.kernel_y, column, S)
+            places, is_inside = _gathered(voxels, phase, z, y, column, S)
             offsets = _offsets(places, channels[None, :], S.source_voxels, S.inputs)
             values = tl.load(source + offsets, is_inside & (channels[None, :] < S.inputs), 0.0)
             weight = tl.load(taps + (row * S.kernel_x + column) * S.padded_outputs)
@@ -90,6 +91,17 @@ def _tile(S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     part = tl.program_id(0) // (S.padded_outputs // S.columns)
     channels = tl.program_id(0) % (S.padded_outputs // S.columns) * S.columns + tl.arange(0, S.columns)
     return part, (part // S.phases * S.rows + tl.arange(0, S.rows))[:, None], channels
+
+
+@triton.jit
+def _phase(part: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return _wide(part % S.phases) if S.phases > 1 else 0
+
+
+@triton.jit
+def _wide(index: tl.tensor) -> tl.tensor:
+    """Adds zero, to hide the index's range. Small ones would be divided in pairs of 16 bits, with wrong results."""
+    return index + tl.program_id(0) // tl.num_programs(0)
 
 
 @triton.jit
@@ -107,7 +119,8 @@ def _multiply(
 ) -> tl.tensor:
     source += tl.program_id(2).to(tl.int64) * (S.source_voxels * inputs)
     split = tl.program_id(1) if S.splits > 1 else 0
-    for step in range(steps * split // S.splits, steps * (split + 1) // S.splits):
+    for count in range(steps * split // S.splits, steps * (split + 1) // S.splits):
+        step = _wide(count)
         terms = step * S.depth + tl.arange(0, S.depth)
         if S.taps == 1:
             tap, channels = 0, terms[None, :]
@@ -194,7 +207,7 @@ def _finish(
     sample, exists = tl.program_id(2).to(tl.int64), channels < S.outputs
     bias = tl.load(weights.to(tl.pointer_type(tl.float32)) + channels)
     total = _activate(total + bias[None, :], S.after, S.after_slope)
-    places, is_inside = _scattered(voxels, part % S.phases, S)
+    places, is_inside = _scattered(voxels, _phase(part, S), S)
     is_inside &= exists[None, :]
     start = sample * (S.result_voxels * S.outputs)
     offsets = _offsets(places, channels[None, :], S.result_voxels, S.outputs)
