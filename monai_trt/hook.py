@@ -18,11 +18,12 @@ from monai_trt.dispatch.loader import Loader
 from monai_trt.dispatch.pool import Answer, Pool
 from monai_trt.errors import ArgumentError, NeedsPyTorch, OptionError, ShapeError, TrtCompileError
 from monai_trt.model.eager import is_bypassed
-from monai_trt.model.members import HOOK_ATTRIBUTE
+from monai_trt.model.members import HOOK_ATTRIBUTE, without_hook
 from monai_trt.options import Options
 from monai_trt.reporting import Log, Status
 from monai_trt.runtime.engine import Engine
 from monai_trt.runtime.overflow import OverflowWatch
+from monai_trt.torch_internals import REPLICATE
 
 
 class Hook:
@@ -46,6 +47,14 @@ class Hook:
 
     def attach(self) -> None:
         vars(self.module).update({HOOK_ATTRIBUTE: self, "forward": self, "orig_forward": self.original})
+        vars(self.module)[REPLICATE] = self.replicate
+
+    def replicate(self) -> nn.Module:
+        """For nn.DataParallel, whose copies on other GPUs would else run this hook, and so the original."""
+        self._log.warn_once("PyTorch runs the copies that nn.DataParallel makes. Start one process for each GPU.")
+        replica = getattr(type(self.module), REPLICATE)(self.module)
+        replica.__dict__ = without_hook(replica, is_root=True)
+        return replica
 
     def detach(self) -> None:
         self.release()
@@ -53,6 +62,7 @@ class Hook:
         attributes = vars(self.module)
         del attributes[HOOK_ATTRIBUTE]
         attributes.pop("orig_forward", None)
+        attributes.pop(REPLICATE, None)
         if attributes.get("forward") is self:
             del attributes["forward"]
             attributes.update(self.displaced)

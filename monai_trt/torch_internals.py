@@ -34,6 +34,7 @@ Dropout, RunningNorm = nn.modules.dropout._DropoutNd, nn.modules.batchnorm._Norm
 PARAMETERS, BUFFERS, CHILDREN = REGISTRIES = ("_parameters", "_buffers", "_modules")
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 COMPILED_CALL = "_compiled_call_impl"
+REPLICATE = "_replicate_for_data_parallel"
 GLOBAL_FORWARD_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 
 version_of = attrgetter("_version")
@@ -60,6 +61,7 @@ class Internal(Enum):
     OVERRIDE_BUILTINS = "torch.export._trace:_override_builtin_ops"
     PRE_DISPATCH_MODES = "torch._ops:mode_stack_state_for_pre_dispatch"
     SET_STANCE = "torch.compiler:set_stance"
+    STACK_TRACE = "torch.utils._traceback:CapturedTraceback.summary"
     TRANSLATE_NODE = "torch.onnx._internal.exporter._core:_handle_call_function_node_with_lowering"
     USES_CUDNN = "torch._C:_get_cudnn_enabled"
     USES_ONEDNN = "torch._C:_get_mkldnn_enabled"

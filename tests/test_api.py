@@ -221,3 +221,9 @@ def test_other_tracers_see_the_original(hook):
     assert_same(torch.export.export(model, (x,)).module()(y), expected)
     assert_same(torch.compile(model, backend="eager", fullgraph=True)(y), expected)
     assert_same(torch.vmap(model)(y), expected)
+
+
+def test_a_model_whose_source_file_has_a_latin_1_path(hook):
+    namespace = {}
+    exec(compile("def forward(self, x): return self.linear(x).tanh()", "M\udcfcller/net.py", "exec"), namespace)
+    check(hook(Net(namespace["forward"])), rand())

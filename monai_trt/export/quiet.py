@@ -1,7 +1,8 @@
 """The surroundings of every trace: it says nothing, other threads do not notice it, and Ctrl-C ends it cleanly."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from traceback import StackSummary
 from types import CodeType
 
 import onnx_ir as ir
@@ -9,6 +10,7 @@ from torch import fx
 
 from monai_trt.call import interrupts
 from monai_trt.call.locks import free_in_children
+from monai_trt.call.patches import patched_here
 from monai_trt.export.isolation import isolated
 from monai_trt.export.silence import silenced
 from monai_trt.torch_internals import Internal
@@ -20,8 +22,13 @@ def quiet() -> Iterator[None]:
         compiling, safe_points = Internal.COMPILE_LOCK.get(), _safe_points()  # these import torch's tracers
     free_in_children(compiling)
     # One tracer at a time, torch.compile included: each of them undoes and redoes the patches of the other.
-    with compiling, interrupts.deferred(safe_points), silenced(), isolated():
+    with compiling, interrupts.deferred(safe_points), silenced(), isolated(), _without_stack_traces():
         yield
+
+
+def _without_stack_traces() -> AbstractContextManager[None]:
+    """No plan keeps them, and torch cannot make one of a file whose path is not UTF-8."""
+    return patched_here(*Internal.STACK_TRACE.place(), lambda _: StackSummary())
 
 
 def _safe_points() -> set[CodeType]:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
+from monai_trt.torch_internals import REPLICATE
+
 HOOK_ATTRIBUTE = "_trt_compiler"
 CONTAINERS = (Mapping, list, tuple, deque, set, frozenset)
 
@@ -23,7 +25,7 @@ class Members(NamedTuple):
 def members_of(value: Any, is_root: bool = False) -> Members | None:
     """None for a value that is taken as a whole."""
     if isinstance(value, nn.Module):
-        return Members(_without_hook(value, is_root), {})
+        return Members(without_hook(value, is_root), {})
     if isinstance(value, CONTAINERS):
         is_users = type(value).__module__ != "collections" and not is_library(type(value).__module__)
         return Members(_attributes(value) if is_users else {}, _items(value))
@@ -35,11 +37,12 @@ def is_library(name: str | None) -> bool:
     return (name or "").partition(".")[0] in ("torch", "monai", "monai_trt", "numpy", "builtins")
 
 
-def _without_hook(module: nn.Module, is_root: bool) -> dict[str, Any]:
+def without_hook(module: nn.Module, is_root: bool) -> dict[str, Any]:
     """What somebody has wrapped around the root's hook is no part of the call that the hook answers."""
     attributes = dict(vars(module))
     if (hook := attributes.pop(HOOK_ATTRIBUTE, None)) is not None:
         attributes.pop("orig_forward", None)
+        attributes.pop(REPLICATE, None)
         if is_root or attributes.get("forward") is hook:
             attributes.pop("forward", None)
         attributes.update(getattr(hook, "displaced", {}))

@@ -6,6 +6,7 @@ from monai_trt.plan.manifest import Manifest
 from monai_trt.runtime.beside import is_capturing
 
 _SAFE_HEADROOM = 128  # peaks may grow 8 times unchecked, and a brighter window raises activations beyond that
+_MOST_WATCHED = 2**25  # values of an image
 
 
 def needs_a_second_look(manifest: Manifest, outputs: list[torch.Tensor]) -> bool:
@@ -22,6 +23,11 @@ def are_finite(outputs: list[torch.Tensor]) -> bool:
     return all(float(maximum) < torch.inf for maximum in maxima)
 
 
+def _some_channels(output: torch.Tensor) -> torch.Tensor:
+    """An overflow before the last layer spoils every channel of a voxel, so a few channels of a large image tell."""
+    return output[:, :: output.numel() // _MOST_WATCHED + 1] if output.ndim > 3 else output
+
+
 class OverflowWatch:
     """A call's flag is read during the next call, after that call's own work is queued behind it."""
 
@@ -33,7 +39,7 @@ class OverflowWatch:
         floats = [output for output in outputs if output.is_floating_point() and output.device == outputs[0].device]
         if not floats or is_capturing(floats[0].device):
             return False
-        sums = [output.sum(dtype=torch.float32) for output in floats]  # one pass each, and no mask in memory
+        sums = [_some_channels(output).sum(dtype=torch.float32) for output in floats]  # which makes no mask in memory
         total = sums[0] if len(sums) == 1 else torch.stack(sums).sum()
         copied = total.to("cpu", non_blocking=True)
         event = torch.cuda.current_stream(total.device).record_event() if total.is_cuda else None

@@ -135,3 +135,10 @@ def test_overflow_is_reported_by_the_next_call():
         True,
         False,
     ]
+
+
+def test_an_overflow_at_one_voxel_of_a_large_image_is_reported():
+    watch, image = OverflowWatch(), torch.ones(1, 20, 128, 128, 128, dtype=torch.float16, device=DEVICE)
+    assert not watch.submit([image])
+    image[0, :, 77, 5, 101] = torch.nan
+    assert not watch.submit([image]) and watch.collect()

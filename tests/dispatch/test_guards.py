@@ -222,3 +222,13 @@ def test_the_least_recently_used_engine_is_unloaded(hook, caplog):
         check(model, rand(batch, 4))
     assert (record(model).builds, record(model).loads) == (3, 1)
     assert len(warnings_in(caplog)) == 1 and "dynamic_batchsize" in warnings_in(caplog)[0]
+
+
+def test_a_replica_of_data_parallel_runs_with_its_own_weights(hook, caplog):
+    model, x = hook(Net()), rand()
+    check(model, x)
+    replica = model._replicate_for_data_parallel()
+    replica.linear = other = nn.Linear(4, 4, device=DEVICE)
+    assert torch.equal(replica(x), other(x).tanh())
+    assert "DataParallel" in warnings_in(caplog)[0]
+    check(model, x)

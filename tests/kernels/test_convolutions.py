@@ -21,7 +21,7 @@ from tests.helpers import DEVICE, needs_gpu, output_of, start_python
 from tests.kernels.imitation import imitate, on_memory, uncompiled
 from tests.kernels.layers import any_layer, assert_computes, case_of, dense_layer
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 binding = pytest.importorskip("cuda.bindings.nvrtc")
 
 EVERYTHING = {"after": Curve("gelu"), "last": Curve("silu"), "gives_moments": True}
@@ -64,6 +64,15 @@ def test_the_portable_kernels_compile_for(monkeypatch, architecture):
     assert {"dense", "finish", "depthwise"} < {kernel.function for kernel in kernels}
     assert all(f"sm_{architecture}".encode() in kernel.cubin for kernel in kernels)
     assert max(kernel.shared_bytes for kernel in kernels) <= 99 * 1024  # which every one of them has
+
+
+@pytest.mark.parametrize("seed", [7, 26, 33])
+def test_no_index_is_computed_in_pairs_of_16_bits(seed, monkeypatch):
+    """Layers with three channels then gave wrong results on Hopper."""
+    built, compile_kernel = [], triton.compile
+    monkeypatch.setattr(triton, "compile", lambda *args: built.append(compile_kernel(*args)) or built[-1])
+    matcher._alone((case := any_layer(seed)).region, one_tiled(case, seed))
+    assert built and not any("s16x2" in kernel.asm["ptx"] for kernel in built)
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ from monai_trt.kernels import nvrtc
 from monai_trt.kernels.nodes import kernel_of
 from monai_trt.kernels.partition import with_kernels
 from monai_trt.kernels.partition.cutting import cut_at_kernels
+from monai_trt.reporting import Log
 from monai_trt.runtime.cuda import chain
 
 
@@ -138,6 +139,6 @@ def test_without_a_compiler_the_layers_stay_in_tensorrt(name, compiler, monkeypa
     graph = graph_of(*case(name)[:2])
     nvrtc._compiled.cache_clear()
     monkeypatch.setitem(sys.modules, compiler, None)
-    with caplog.at_level(logging.INFO, "monai_trt"):
-        assert built(graph, with_kernels(graph.model, False, Lottery(), LOG))
+    with caplog.at_level(logging.WARNING, "monai_trt"):
+        assert built(graph, with_kernels(graph.model, False, Lottery(), Log(None, "net")))
     assert "cannot be used" in caplog.text

@@ -100,7 +100,8 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
     loader.load(source, second, max(start - 1, 0));
     for (int z = max(start - 1, 0); z <= stop; z++) {
       const bool more = z < stop && z + 1 < SOURCE_Z;
-      const long long origin = (((long long)sample * SOURCE_Z + z - 1) * AREA + y * SOURCE_X + x) * (OUTPUTS / 2) + pair;
+      const long long origin =
+          (((long long)sample * SOURCE_Z + z - 1) * AREA + y * SOURCE_X + x) * (OUTPUTS / 2) + pair;
       auto is_due = [&](int i) { return z > start && x < SOURCE_X && y + i % 2 < SOURCE_Y; };
       auto place = [&](int i) { return origin + i % 2 * SOURCE_X * (OUTPUTS / 2) + i / 2 * 4; };
 
@@ -138,7 +139,8 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
       }
 #pragma unroll
       for (int i = 3 * SHARE - 1; i >= 0; i--) sums[i] = i < SHARE ? 0 : sums[i - SHARE];
-      if (GIVES_MOMENTS && (z == stop || z % 64 == 63)) hand_in(unsent, moments);  // long sums would lose a small variance
+      if (GIVES_MOMENTS && (z == stop || z % 64 == 63))
+        hand_in(unsent, moments);  // long sums would lose a small variance
     }
   }
 }

@@ -4,11 +4,11 @@
 // patch around a box, DEPTH channels at a time, and normalise it on the way. One thread fetches the weights, in slabs
 // of KERNEL_X taps. Two warpgroups multiply: the tensor cores read the patch at each tap's offset.
 
-constexpr int CHUNKS = DEPTH / 8;  // the tensor cores take 8 channels, or 16 bytes, as a unit
+constexpr int CHUNKS = DEPTH / 8;                   // the tensor cores take 8 channels, or 16 bytes, as a unit
 constexpr int SQUARES = BOX_Z * BOX_Y * BOX_X / 2;  // of a warpgroup
 constexpr int PATCH_Y = 8 * BOX_Y + (KERNEL_Y - 1) * DILATION_Y, PATCH_X = 8 * BOX_X + (KERNEL_X - 1) * DILATION_X;
 constexpr int PLACES = (BOX_Z + (KERNEL_Z - 1) * DILATION_Z) * PATCH_Y * PATCH_X;
-constexpr int PATCH = CHUNKS * PITCH;             // as [chunk][place][8]
+constexpr int PATCH = CHUNKS * PITCH;              // as [chunk][place][8]
 constexpr int SLAB = KERNEL_X * CHUNKS * COLUMNS;  // as [x][chunk][column][8]
 constexpr int LINES = KERNEL_Z * KERNEL_Y, STAGES = INPUTS / DEPTH, TILES = PADDED_OUTPUTS / COLUMNS;
 constexpr int DOWN = (GRID_Y + 8 * BOX_Y - 1) / (8 * BOX_Y), ACROSS = (GRID_X + 8 * BOX_X - 1) / (8 * BOX_X);
@@ -38,15 +38,17 @@ struct Ring {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
   }
   static __device__ void await(unsigned barrier, int parity) {
-    asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(barrier),
-                 "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
   }
 };
 
 // A block's share of the work, but for its boxes.
 struct Share {
-  const int tile = blockIdx.y % TILES, phase = blockIdx.y / TILES % PHASES, split = blockIdx.y / (TILES * PHASES) % SPLITS;
+  const int tile = blockIdx.y % TILES, phase = blockIdx.y / TILES % PHASES,
+            split = blockIdx.y / (TILES * PHASES) % SPLITS;
   const int first = STAGES * split / SPLITS, last = STAGES * (split + 1) / SPLITS;
   const int3 offset = {phase % SPREAD_X, phase / SPREAD_X % SPREAD_Y, phase / (SPREAD_X * SPREAD_Y)};
 };
@@ -69,7 +71,8 @@ __device__ inline void fetch_weights(const uint4* weights, unsigned slabs_at, Ri
       slabs.await_free();
       asm volatile(
           "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(slabs_at + 16 * SLAB * slabs.at),
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+              slabs_at + 16 * SLAB * slabs.at),
           "l"(weights + slab * SLAB), "n"(16 * SLAB), "r"(slabs.full())
           : "memory");
     }
@@ -90,7 +93,8 @@ __device__ inline void fetch_patches(const uint4* source, const uint4* second, c
       const int channel = stage * DEPTH + 8 * chunk;
       const bool is_second = SECOND_INPUTS && channel >= FIRST_INPUTS;
       const int row = (is_second ? SECOND_INPUTS : FIRST_INPUTS) / 8;
-      const uint4* from = (is_second ? second - FIRST_INPUTS / 8 : source) + blockIdx.z * SOURCE_VOXELS * row + channel / 8;
+      const uint4* from =
+          (is_second ? second - FIRST_INPUTS / 8 : source) + blockIdx.z * SOURCE_VOXELS * row + channel / 8;
       float scale[8], shift[8];
       for (int i = 0; NORMALISES && i < 8; i++)
         scale[i] = scales[blockIdx.z * INPUTS + channel + i], shift[i] = shifts[blockIdx.z * INPUTS + channel + i];
@@ -195,8 +199,10 @@ extern "C" __global__ void __launch_bounds__(512, 1)
       return x < RESULT_X && y < RESULT_Y && z < RESULT_Z ? (z * RESULT_Y + y) * RESULT_X + x : -1;
     };
     for (int i = 0; ADDS && !BROADCASTS && SPLITS == 1 && OUTPUTS % 8 == 0 && i < 2 * SQUARES; i++)
-      if (const int channel = share.tile * COLUMNS + lane % 4 * 32; voxel(i) >= 0 && lane % 4 * 32 < COLUMNS && channel < OUTPUTS)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(addend + (blockIdx.z * RESULT_VOXELS + voxel(i)) * OUTPUTS + channel));
+      if (const int channel = share.tile * COLUMNS + lane % 4 * 32;
+          voxel(i) >= 0 && lane % 4 * 32 < COLUMNS && channel < OUTPUTS)
+        asm volatile(
+            "prefetch.global.L2 [%0];" ::"l"(addend + (blockIdx.z * RESULT_VOXELS + voxel(i)) * OUTPUTS + channel));
 
     float sums[SQUARES][COLUMNS / 2] = {};
     for (auto& square : sums) pin(square);
@@ -204,7 +210,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     for (int stage = share.first; stage < share.last; stage++, patches.advance()) {
       patches.await_full();
       // With one group behind the other, the tensor cores stay busy while either stores its results.
-      if (STAGGER && group && box == blockIdx.x && stage == share.first) __nanosleep(STAGGER);
+      if (group && box == blockIdx.x && stage == share.first) __nanosleep(1000);
 #pragma unroll 1
       for (int line = 0; line < LINES; line++, slabs.advance()) {
         const int3 tap = {0, line % KERNEL_Y * DILATION_Y, line / KERNEL_Y * DILATION_Z};
@@ -218,8 +224,10 @@ extern "C" __global__ void __launch_bounds__(512, 1)
           for (int chunk = 0; chunk < CHUNKS; chunk += 2)
 #pragma unroll
             for (int i = 0; i < SQUARES; i++)
-              MULTIPLY(sums[i], matrix(patch + chunk * PITCH + place_in_patch(corner_of_square(i)) + x * DILATION_X, PITCH, PATCH_X),
-                       matrix(slab + (x * CHUNKS + chunk) * COLUMNS, COLUMNS, 8));
+              MULTIPLY(
+                  sums[i],
+                  matrix(patch + chunk * PITCH + place_in_patch(corner_of_square(i)) + x * DILATION_X, PITCH, PATCH_X),
+                  matrix(slab + (x * CHUNKS + chunk) * COLUMNS, COLUMNS, 8));
         asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
         if (lane == 0 && (line || stage > share.first)) slabs.free_previous();
         if (lane == 0 && !line && stage > share.first) patches.free_previous();
@@ -235,11 +243,13 @@ extern "C" __global__ void __launch_bounds__(512, 1)
       auto pair_of = [&](int i, int j) { return &sums[i / 2][16 * run + 4 * j + i % 2 * 2]; };
       auto is_due = [&](int i) { return voxel(i) >= 0 && (OUTPUTS == PADDED_OUTPUTS || channel < OUTPUTS); };
       if (SPLITS > 1) {
-        float* partial = (float*)result + (blockIdx.z * SPLITS + share.split) * RESULT_VOXELS * PADDED_OUTPUTS + channel;
+        float* partial =
+            (float*)result + (blockIdx.z * SPLITS + share.split) * RESULT_VOXELS * PADDED_OUTPUTS + channel;
 #pragma unroll
         for (int i = 0; i < 2 * SQUARES; i++)
           for (int j = 0; j < 4 && voxel(i) >= 0; j += 2)
-            *(float4*)(partial + (long long)voxel(i) * PADDED_OUTPUTS + 2 * j) = {pair_of(i, j)[0], pair_of(i, j)[1], pair_of(i, j + 1)[0], pair_of(i, j + 1)[1]};
+            *(float4*)(partial + (long long)voxel(i) * PADDED_OUTPUTS + 2 * j) = {
+                pair_of(i, j)[0], pair_of(i, j)[1], pair_of(i, j + 1)[0], pair_of(i, j + 1)[1]};
         continue;
       }
       const float2* bias = (const float2*)weights + channel / 2;
@@ -249,7 +259,9 @@ extern "C" __global__ void __launch_bounds__(512, 1)
         uint4 values[4] = {};
 #pragma unroll
         for (int i = first; ADDS && i < min(first + 4, 2 * SQUARES); i++)
-          if (is_due(i)) values[i % 4] = BROADCASTS ? load_voxel(addend, 1, 0, channel) : load_voxel(addend, RESULT_VOXELS, voxel(i), channel);
+          if (is_due(i))
+            values[i % 4] =
+                BROADCASTS ? load_voxel(addend, 1, 0, channel) : load_voxel(addend, RESULT_VOXELS, voxel(i), channel);
 #pragma unroll
         for (int i = first; i < min(first + 4, 2 * SQUARES); i++) {
           if (!is_due(i)) continue;

@@ -23,7 +23,6 @@ _TRIED = 3
 class Streamed(Variant):
     box: tuple[int, ...]  # in squares of 8 by 8 voxels
     depth: int  # input channels at a time
-    stagger: int = 1000
 
     @property
     def parts(self) -> int:
@@ -33,13 +32,7 @@ class Streamed(Variant):
         """The weights lie as [phase][tile][stage][z, y][x][chunk][column][8], after the bias."""
         geometry, slabs = layer.geometry, min(self.room_for_slabs, _MOST_SLABS)
         macros = {f"box_{axis}": size for axis, size in zip("zyx", self.box, strict=True)}
-        macros |= {
-            "depth": self.depth,
-            "pitch": self._pitch,
-            "slabs": slabs,
-            "blocks": self._blocks,
-            "stagger": self.stagger,
-        }
+        macros |= {"depth": self.depth, "pitch": self._pitch, "slabs": slabs, "blocks": self._blocks}
         cubin = hopper.compiled("streamed", self, self.columns, **macros)
         sizes = geometry.phases, geometry.taps, -1, self.depth // 8, 8, self.column_tiles, self.columns // 32, 4, 4, 2
         weights = layer.weights(self.padded_outputs).reshape(sizes).transpose(0, 5, 2, 1, 3, 6, 8, 7, 9, 4)

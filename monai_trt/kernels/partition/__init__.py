@@ -42,6 +42,6 @@ def with_kernels(model: ir.Model, on_hopper: bool, stopwatch: Stopwatch, log: Lo
         try:
             place(model, stopwatch=stopwatch)
         except NoCompiler as error:
-            log.info(f"{error} Some layers stay in TensorRT, which is slower.")
+            log.warn_once(f"{error} Some layers stay in TensorRT, which is slower.")
         RemoveUnusedNodesPass()(model)
     return model if any(map(kernel_of, model.graph)) else None
