@@ -7,6 +7,8 @@ from typing import Protocol, TypeVar
 
 import onnx_ir as ir
 
+from monai_trt.graph.matching import samples, shape_of
+
 Way = TypeVar("Way")
 
 CUT = 6e-6  # seconds that a step of its own adds to a chain
@@ -20,7 +22,7 @@ class Stopwatch(Protocol):
     def kernels(self, key: object, make: Callable[[], list[ir.Node]]) -> float:
         """Of kernel nodes, one after the other."""
 
-    def backend(self, key: object, node: ir.Node) -> float:
+    def backend(self, node: ir.Node) -> float:
         """Of the node alone, as the backend runs it."""
 
     def floor(self, operations: float, elements: float) -> float:
@@ -28,6 +30,12 @@ class Stopwatch(Protocol):
 
     def threads(self) -> Executor:
         """On which its GPU is the current one."""
+
+
+def outline(node: ir.Node) -> str:
+    """All that a node's time depends on."""
+    operands = [(value.dtype, samples(value), shape_of(value)[1:]) for value in node.inputs if value]
+    return repr([node.op_type, operands, sorted((name, item.value) for name, item in node.attributes.items())])
 
 
 def fastest(ways: Iterable[Way], seconds: Callable[[Way], float], floor: float) -> tuple[Way | None, float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -10,6 +11,7 @@ from monai_trt.graph.matching import shape_of
 
 HALVES: dict[ir.DataType | None, str] = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
 MOST_SAMPLES = 1024  # each gets blocks of its own, which small ones leave idle. CUDA stops at 65,535
+CHUNK = 8  # an image has its channels last if this divides them
 _DOMAIN = "monai_trt"
 
 
@@ -31,13 +33,27 @@ class Kernel:
     given: tuple[bool, ...] = ()  # which of its inputs the node has. The others are null
 
 
-def kernel_node(kernel: Kernel, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]) -> ir.Node:
+@dataclass(frozen=True)
+class Operator:
+    """A library's kernel, which torch launches."""
+
+    function: str
+    settings: dict[str, Any]
+    weight_shape: Sequence[int]
+    weights: bytes
+    channels_last: bool = True
+    given: tuple[bool, ...] = ()
+
+
+def kernel_node(kernel: Kernel | Operator, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]) -> ir.Node:
     node = ir.node(kernel.function, [*filter(None, inputs)], domain=_DOMAIN, outputs=outputs, name=outputs[0].name)
     node.meta[_DOMAIN] = replace(kernel, given=tuple(value is not None for value in inputs))
     return node
 
 
-def add_kernel(edit: Editor, kernel: Kernel, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]) -> None:
+def add_kernel(
+    edit: Editor, kernel: Kernel | Operator, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]
+) -> None:
     edit.insert(kernel_node(kernel, inputs, outputs))
 
 
@@ -54,10 +70,10 @@ def take_over(edit: Editor, old: ir.Value, new: ir.Value) -> None:
     edit.replace_with(edit.node("Identity", [new], shape_of(new)) if can_be_channels_last(new) else new)
 
 
-def kernel_of(node: ir.Node | None) -> Kernel | None:
+def kernel_of(node: ir.Node | None) -> Kernel | Operator | None:
     return None if node is None else node.meta.get(_DOMAIN)
 
 
 def can_be_channels_last(value: ir.Value) -> bool:
     shape = shape_of(value)
-    return value.dtype in HALVES and len(shape) in (4, 5) and isinstance(shape[1], int) and shape[1] % 8 == 0
+    return value.dtype in HALVES and len(shape) in (4, 5) and isinstance(shape[1], int) and shape[1] % CHUNK == 0

@@ -42,9 +42,11 @@ class Lottery:
     seed: int | None = None
 
     def kernels(self, key, make):
+        if "cudnn" in str(key):  # it gets what no kernel takes
+            return 3
         return 1e-6 if self.seed is None else 1 + random.Random(f"{self.seed}{key}").random()
 
-    def backend(self, key, node):
+    def backend(self, node):
         return math.inf
 
     def floor(self, operations, elements):
@@ -150,6 +152,12 @@ class Skip(nn.Module):
         return self.conv(nn.functional.silu(self.norm(both))) + self.shortcut(both)
 
 
+def grouped():
+    """cuDNN reads and writes both layouts, with a bias and without."""
+    layers = conv(16, 32, groups=4, bias=False), nn.ReLU(), conv(32, 12, groups=2, stride=2), conv(12, 8, groups=4)
+    return nn.Sequential(conv(), *layers, conv(8, 16, groups=2, dilation=(1, 2, 1), bias=False))
+
+
 def mednext():
     options = {"kernel_size": 3, "expansion_ratio": 2, "use_residual_connection": True}
     return nn.Sequential(nn.Conv3d(1, 8, 1), MedNeXtDownBlock(8, 16, **options), MedNeXtUpBlock(16, 8, **options))
@@ -179,6 +187,7 @@ CASES = {
     "UNETR": (unetr_blocks, SCAN, {"dense": 2, "affine": 5, "streamed": 3, "normalise": 2}),
     "shortcut": (lambda: AEKLResBlock(3, 32, 4, 1e-6, 16), (2, 32, 5, 9, 7), {"streamed": 2, "dense": 1, "affine": 1}),
     "bottleneck": (Bottleneck, SCAN, {"dense": 3, "streamed": 1}),
+    "grouped": (grouped, VOLUME, {"streamed": 1, "cudnn": 4}),
     "MedNeXt": (mednext, SCAN, {"dense": 7, "depthwise": 2, "affine": 2}),
     "thick slices": (thick_slices, SCAN, {"dense": 10, "affine": 10, "normalise": 5, "streamed": 3}),
     "alone": (lambda: conv().half(), VOLUME, {"streamed": 1}),  # it reads the input and writes the output

@@ -65,6 +65,9 @@ def interpret(node, inputs, outputs):
 
 def imitate(node, *inputs):
     kernel, remaining = kernel_of(node), iter(inputs)
+    if node.op_type == "cudnn":
+        weight = torch.tensor(np.frombuffer(kernel.weights, np.float16)).view(kernel.weight_shape).float()
+        return [getattr(nn.functional, f"conv{weight.ndim - 2}d")(*inputs, weight, **kernel.settings)]
     given, macros = [next(remaining) if is_given else None for is_given in kernel.given], kernel.cubin
     match node.op_type:
         case "attend":

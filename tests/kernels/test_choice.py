@@ -26,12 +26,15 @@ class Clock(Lottery):
 
     theirs: float = 0
     ours: tuple[float, ...] = ()
+    cudnn: float = math.inf
     asked: list = field(default_factory=list)
 
-    def backend(self, key, node):
+    def backend(self, node):
         return self.theirs
 
     def kernels(self, key, make):
+        if make()[0].op_type == "cudnn":
+            return self.cudnn
         self.asked.append(kernel_of(make()[0]).cubin)
         return self.ours[len(self.asked) - 1]
 
@@ -49,6 +52,15 @@ def test_the_fastest_is_chosen_and_equal_layers_are_timed_once(theirs, ours, win
     assert len(clock.asked) == len(ours) and chosen == ([] if winner is None else [clock.asked[winner]] * 2)
 
 
+@pytest.mark.parametrize(("theirs", "cudnn", "winner"), [(0.3, 0.2, "dense"), (0.3, 0.05, "cudnn"), (0.02, 0.05, None)])
+def test_cudnn_is_in_the_race(theirs, cudnn, winner, monkeypatch):
+    lift_limits(monkeypatch)
+    with uncompiled():
+        clock = Clock(theirs=theirs, ours=(0.1,) * 3, cudnn=cudnn)
+        fused = with_kernels(graph_of(conv(), rand(*VOLUME)).model, False, clock, LOG)
+    assert (fused and next(filter(kernel_of, fused.graph)).op_type) == winner
+
+
 def test_a_small_network_is_not_worth_compiling_for():
     assert with_kernels(graph_of(conv(), rand(*VOLUME)).model, True, Clock(), LOG) is None
 
@@ -58,7 +70,7 @@ def test_a_layer_builds_by_itself_and_its_time_is_remembered_for_that_gpu(monkey
     plans = []
     monkeypatch.setattr(Stopwatch, "_seconds", lambda self, build, inputs: plans.append(build()) or len(plans))
     (node,) = products(graph_of(layer, rand(*VOLUME)).model.graph)
-    assert [Stopwatch(DEVICE, "fp16", {"gpu": name}).backend("layer", node) for name in "aab"] == [1, 1, 2]
+    assert [Stopwatch(DEVICE, "fp16", {"gpu": name}).backend(node) for name in "aab"] == [1, 1, 2]
     assert plans[0][1:4] == b"trt"
 
 

@@ -107,7 +107,7 @@ def test_a_chain_is_built_loaded_and_run_on_any_stream(hook, name):
     assert (record(model).builds, record(model).loads, record(model).precision) == (1, 1, "fp16")
 
 
-@pytest.mark.parametrize("name", ["UNet", "activations", "sums"])
+@pytest.mark.parametrize("name", ["UNet", "grouped", "sums"])
 def test_the_inside_of_a_chain_is_replayed_for_new_inputs_and_addresses(hook, name):
     model, x, _ = case(name)
     model, addresses = hook(model, precision="fp16", dynamic_batchsize=[1, 2, 4]), []

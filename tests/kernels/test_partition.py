@@ -115,7 +115,7 @@ def test_other_attention_stays_in_tensorrt(make, shape, options):
 @pytest.mark.parametrize(
     ("make", "shape", "options"),
     [
-        (lambda: conv(groups=2), VOLUME, {}),
+        (lambda: nn.ConvTranspose3d(16, 16, 3, groups=2), VOLUME, {}),
         (lambda: nn.Conv1d(16, 16, 3), VOLUME[:3], {}),
         (lambda: nn.ConvTranspose3d(16, 16, 3, dilation=2), VOLUME, {}),
         (conv, (2**16, 16, 1, 1, 1), {}),

@@ -13,7 +13,7 @@ from monai_trt.graph.sizes import profiles_of_part
 from monai_trt.kernels.partition.cutting import cut_at_kernels
 from monai_trt.options import Profile
 from monai_trt.reporting import Log
-from monai_trt.runtime.cuda import chain, launch
+from monai_trt.runtime.cuda import chain, cudnn, launch
 from monai_trt.runtime.cuda.step import Step
 
 BuildEngine = Callable[[ir.Model, tuple[Profile, ...]], bytes]
@@ -47,4 +47,6 @@ def _widened(model: ir.Model) -> ir.Model:
 def load_step(data: bytes, runtime_cache: bytes | None, device: torch.device) -> Step:
     if data.startswith(chain.MAGIC):
         return chain.Chain(data, runtime_cache, partial(load_step, device=device))
+    if data.startswith(launch.CUDNN_MAGIC):
+        return cudnn.Convolution(data, device)
     return launch.Launch(data, device) if data.startswith(launch.MAGIC) else Context(data, runtime_cache)

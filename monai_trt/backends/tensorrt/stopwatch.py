@@ -16,6 +16,7 @@ from monai_trt.cache import timings
 from monai_trt.errors import BuildError, RunError
 from monai_trt.graph.matching import constant, is_a, samples, shape_of
 from monai_trt.graph.precision import widen_marked
+from monai_trt.kernels.choice import outline
 from monai_trt.kernels.nodes import can_be_channels_last
 from monai_trt.kernels.partition.layout import set_channels_last
 from monai_trt.reporting import Log
@@ -42,13 +43,13 @@ class Stopwatch:
 
         return self._remembered(key, measure)
 
-    def backend(self, key: object, node: ir.Node) -> float:
+    def backend(self, node: ir.Node) -> float:
         def measure() -> float:
             model = alone(node)
             build = partial(build_engine, model, self.precision, (), {}, Log(None, "timing"))
             return self._seconds(build, list(model.graph.inputs))
 
-        return self._remembered(("backend", self.precision, key), measure)
+        return self._remembered(("backend", outline(node)), measure)
 
     def floor(self, operations: float, elements: float) -> float:
         return max(operations * self._units[0], elements * self._units[1])

@@ -43,7 +43,7 @@ def _replacement(stopwatch: Stopwatch, edit: Editor, node: ir.Node) -> ir.Value 
     if (settings := _settings(node)) is None:
         return None
     best, ours = fastest(settings.variants(), lambda way: stopwatch.kernels(way, partial(_alone, way)), 0)
-    if best is None or ours + 2 * CUT > stopwatch.backend(settings, node):
+    if best is None or ours + 2 * CUT > stopwatch.backend(node):
         return None
     given, shape = filter(None, node.inputs), shape_of(node.inputs[0])
     result = edit.value(ir.DataType.FLOAT16, shape)

@@ -46,11 +46,6 @@ class Geometry:
         return math.prod(self.spread)
 
     @property
-    def operations(self) -> int:
-        """For one sample."""
-        return 2 * self.elements[1] * self.taps * (1 if self.is_depthwise else self.inputs)
-
-    @property
     def elements(self) -> tuple[int, int]:
         """Of one sample's source and result."""
         return self.inputs * math.prod(self.source), self.outputs * math.prod(self.result)

@@ -1,4 +1,4 @@
-"""Puts the fastest kernel in the place of each convolution and its neighbours, unless the backend is faster."""
+"""Puts a kernel in the place of each convolution and its neighbours, or cuDNN, or leaves it to the backend."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,9 +7,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from monai_trt.graph.matching import is_marked, samples, shape_of
-from monai_trt.kernels.choice import CUT, Stopwatch, fastest, is_near
-from monai_trt.kernels.convolution import resident, streamed, tiled
+from monai_trt.graph.matching import constant, is_a, is_image, is_marked, samples, shape_of
+from monai_trt.kernels.choice import CUT, Stopwatch, fastest, is_near, outline
+from monai_trt.kernels.convolution import cudnn, resident, streamed, tiled
 from monai_trt.kernels.convolution.fusion import Fusion, Region, regions
 from monai_trt.kernels.convolution.layer import layer_of
 from monai_trt.kernels.convolution.variant import Variant
@@ -17,6 +17,7 @@ from monai_trt.kernels.nodes import HALVES, MOST_SAMPLES, editor_at, kernel_node
 from monai_trt.kernels.norm.matcher import scale_and_shift
 
 Family = Callable[[Fusion], Any]  # gives the variants for a fusion, the likeliest first
+Put = Callable[[ir.Node], None]  # replaces a convolution
 NewValue = Callable[[ir.DataType | None, Sequence[Any]], ir.Value]
 
 PORTABLE: tuple[Family, ...] = (tiled.variants,)
@@ -28,36 +29,55 @@ _WIDENED = 2  # the backend sums in fp32 at half the rate, at best
 
 
 def place(model: ir.Model, families: tuple[Family, ...], stopwatch: Stopwatch) -> None:
-    found = {node: offers for node in model.graph if (offers := _offers(node))}
-    if sum(_operations(offers[0].fusion) for offers in found.values()) < LEAST_WORK:
+    found = {node: work for node in model.graph if (work := _operations(node)) and work >= LEAST_OF_A_LAYER}
+    if sum(found.values()) < LEAST_WORK:
         return
     choose = partial(_choose, families=families, stopwatch=stopwatch)
-    distinct = {_key(offers): node for node, offers in found.items()}
+    distinct = {_key(node): node for node in found}
     with stopwatch.threads() as threads:  # they compile side by side
         chosen = dict(zip(distinct, threads.map(choose, distinct.values()), strict=True))
     for node in found:
-        offers = _offers(node)  # again, since an earlier kernel may have taken its sum
-        if variant := chosen[_key(offers)] if _key(offers) in chosen else choose(node):
-            _fuse(next(region for region in offers if region.fusion == variant.fusion), variant)
+        key = _key(node)  # again, since an earlier kernel may have taken its sum
+        if put := chosen[key] if key in chosen else choose(node):
+            put(node)
 
 
-def _offers(node: ir.Node) -> list[Region]:
-    layer = layer_of(node) if is_marked(node) else None
-    if layer is None or layer.source.dtype not in HALVES or (batch := samples(layer.source)) > MOST_SAMPLES:
-        return []
-    return regions(node, layer) if batch * layer.geometry.operations >= LEAST_OF_A_LAYER else []
+def _operations(node: ir.Node) -> int:
+    """Zero for a node that stays in the backend anyway."""
+    if not (is_marked(node) and is_a(node, "Conv", "ConvTranspose")) or node.outputs[0].dtype not in HALVES:
+        return 0
+    (source, weight, *_), result = node.inputs, node.outputs[0]
+    if not (source and is_image(source) and constant(weight) is not None and samples(source) <= MOST_SAMPLES):
+        return 0
+    image = result if is_a(node, "Conv") else source
+    return 2 * samples(image) * math.prod(shape_of(image)[2:]) * math.prod(shape_of(weight))
 
 
-def _key(offers: list[Region]) -> tuple[Fusion, ...]:
-    return tuple(region.fusion for region in offers)
+def _offers(node: ir.Node) -> dict[Fusion, Region]:
+    return {region.fusion: region for region in regions(node, layer)} if (layer := layer_of(node)) else {}
 
 
-def _operations(fusion: Fusion) -> int:
-    return fusion.samples * fusion.geometry.operations
+def _key(node: ir.Node) -> tuple[Any, ...]:
+    return outline(node), *_offers(node)
 
 
-def _choose(node: ir.Node, families: tuple[Family, ...], stopwatch: Stopwatch) -> Variant | None:
-    offers = {region.fusion: region for region in _offers(node)}
+def _choose(node: ir.Node, families: tuple[Family, ...], stopwatch: Stopwatch) -> Put | None:
+    """The libraries are timed only if they could win. The backend is last, since it takes a build."""
+    variant, ours = _fastest_kernel(node, families, stopwatch)
+    images = node.inputs[0], node.outputs[0]
+    floor = stopwatch.floor(_operations(node), sum(samples(each) * math.prod(shape_of(each)[1:]) for each in images))
+    theirs = math.inf if is_near(ours, floor) else cudnn.seconds(node, stopwatch)
+    if (least := min(ours, theirs)) == math.inf:
+        return None
+    if not is_near(least, _WIDENED * floor) and stopwatch.backend(node) + CUT <= least:
+        return None
+    return partial(_fuse, variant) if variant and ours <= theirs else cudnn.put
+
+
+def _fastest_kernel(node: ir.Node, families: tuple[Family, ...], stopwatch: Stopwatch) -> tuple[Variant | None, float]:
+    """And its seconds, less those of the passes over memory that it saves by taking in its neighbours."""
+    if not (offers := _offers(node)):
+        return None, math.inf
     whole = next(iter(offers))
     source, result = (whole.samples * count for count in whole.geometry.elements)
 
@@ -65,21 +85,17 @@ def _choose(node: ir.Node, families: tuple[Family, ...], stopwatch: Stopwatch) -
         return sum(stopwatch.floor(0, count) + CUT for count in counts if count)
 
     def seconds(variant: Variant) -> float:
-        region = offers[variant.fusion]
         left_out = passes(2 * source * (variant.fusion != whole))
-        return stopwatch.kernels(variant, partial(_alone, region, variant)) + left_out
+        return stopwatch.kernels(variant, partial(_alone, offers[variant.fusion], variant)) + left_out
 
     ways = (variant for family in families for fusion in offers for variant in family(fusion))
-    best, ours = fastest(ways, seconds, stopwatch.floor(_operations(whole), whole.elements))
+    best, ours = fastest(ways, seconds, stopwatch.floor(_operations(node), whole.elements))
     reads = 2 * source * bool(whole.before or whole.second_inputs)
-    left_out = passes(reads, 2 * result * bool(whole.last), result * whole.gives_moments) + CUT
-    if is_near(ours, _WIDENED * stopwatch.floor(_operations(whole), source + result) + left_out):
-        return best
-    theirs = stopwatch.backend((whole.geometry, whole.samples), node) + left_out
-    return best if ours < theirs else None
+    return best, ours - passes(reads, 2 * result * bool(whole.last), result * whole.gives_moments)
 
 
-def _fuse(region: Region, variant: Variant) -> None:
+def _fuse(variant: Variant, node: ir.Node) -> None:
+    region = _offers(node)[variant.fusion]
     edit = editor_at(region.result)
     affine = scale_and_shift(edit, region.norm) if region.norm else [None, None]
     sources = (*region.sources, None)[:2]

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -11,12 +12,13 @@ import torch
 
 from monai_trt.errors import BuildError, RunError
 from monai_trt.graph.matching import shape_of
-from monai_trt.kernels.nodes import kernel_of
+from monai_trt.kernels.nodes import Operator, kernel_of
 from monai_trt.options import Shape
 from monai_trt.runtime.cuda.device import result_of
 from monai_trt.runtime.packing import pack, unpack
 
 MAGIC = b"monai-trt kernel\n"
+CUDNN_MAGIC = b"monai-trt cudnn\n"
 _DTYPES = {"FLOAT": torch.float32, "FLOAT16": torch.float16, "BFLOAT16": torch.bfloat16}
 _SPARE_ARGUMENTS = 2  # Triton adds some for memory that ours do not use
 
@@ -28,37 +30,25 @@ def serialised(node: ir.Node) -> bytes:
     description["inputs"] = [value.name for value in node.inputs if value]
     description["outputs"] = {value.name: shape_of(value)[1:] for value in node.outputs}
     description["dtypes"] = {value.name: str(value.dtype) for value in (*node.inputs, *node.outputs) if value}
+    if isinstance(kernel, Operator):
+        return CUDNN_MAGIC + pack([json.dumps(description).encode(), kernel.weights])
     return MAGIC + pack([json.dumps(description).encode(), kernel.cubin, kernel.weights])
 
 
-class Launch:
-    def __init__(self, data: bytes, device: torch.device) -> None:
-        description, cubin, weights = unpack(data.removeprefix(MAGIC))
-        self._kernel = kernel = json.loads(description)
+class NodeStep(ABC):
+    """The step of one kernel node."""
+
+    def __init__(self, kernel: dict[str, Any]) -> None:
+        self._kernel, self._batch = kernel, 0
         self.inputs, self.outputs = kernel["inputs"], list(kernel["outputs"])
         self.dtypes = {name: _DTYPES[dtype] for name, dtype in kernel["dtypes"].items()}
-        launch = _launcher(cubin, kernel["function"], kernel["shared_bytes"], device)
-        self._launch = partial(launch, *kernel["blocks"])
-        self._block = kernel["threads"], 1, 1, kernel["shared_bytes"]
-        self._weights = torch.frombuffer(bytearray(weights or b"\0"), dtype=torch.uint8).to(device)
-        self._batch = 0
-
-        # The driver takes a pointer to each argument, and has copied them when a launch returns.
-        given = [*kernel["given"], *[True] * len(self.outputs)]
-        self._slots = [slot for slot, is_given in enumerate(given) if is_given]
-        count = len(given) + 1 + _SPARE_ARGUMENTS
-        self._arguments = (ctypes.c_uint64 * count)(*[0] * len(given), self._weights.data_ptr())
-        self._pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self._arguments) + 8 * i for i in range(count)))
 
     def configure(self, profile: int, shapes: list[Shape], stream: int) -> tuple[list[Shape], int]:
         self._batch = shapes[0][0]
         return [(self._batch, *sizes) for sizes in self._kernel["outputs"].values()], 0
 
-    def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None:
-        for slot, address in zip(self._slots, addresses, strict=True):
-            self._arguments[slot] = address
-        if self._batch:
-            result_of(self._launch(self._batch, *self._block, stream, ctypes.addressof(self._pointers), 0))
+    @abstractmethod
+    def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None: ...
 
     def layer_times(self, addresses: list[int], scratch: int, stream: int) -> list[tuple[str, float]]:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -74,6 +64,29 @@ class Launch:
 
     def new_runtime_cache(self) -> None:
         return None
+
+
+class Launch(NodeStep):
+    def __init__(self, data: bytes, device: torch.device) -> None:
+        description, cubin, weights = unpack(data.removeprefix(MAGIC))
+        super().__init__(kernel := json.loads(description))
+        launch = _launcher(cubin, kernel["function"], kernel["shared_bytes"], device)
+        self._launch = partial(launch, *kernel["blocks"])
+        self._block = kernel["threads"], 1, 1, kernel["shared_bytes"]
+        self._weights = torch.frombuffer(bytearray(weights or b"\0"), dtype=torch.uint8).to(device)
+
+        # The driver takes a pointer to each argument, and has copied them when a launch returns.
+        given = [*kernel["given"], *[True] * len(self.outputs)]
+        self._slots = [slot for slot, is_given in enumerate(given) if is_given]
+        count = len(given) + 1 + _SPARE_ARGUMENTS
+        self._arguments = (ctypes.c_uint64 * count)(*[0] * len(given), self._weights.data_ptr())
+        self._pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self._arguments) + 8 * i for i in range(count)))
+
+    def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None:
+        for slot, address in zip(self._slots, addresses, strict=True):
+            self._arguments[slot] = address
+        if self._batch:
+            result_of(self._launch(self._batch, *self._block, stream, ctypes.addressof(self._pointers), 0))
 
 
 @cache

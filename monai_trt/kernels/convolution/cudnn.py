@@ -1,0 +1,64 @@
+"""A convolution in cuDNN, through torch. It takes any groups, but none of its neighbours, not even its bias."""
+
+import math
+from functools import partial
+
+import onnx_ir as ir
+
+from monai_trt.graph.matching import constant, is_a, samples, shape_of
+from monai_trt.kernels.choice import CUT, Stopwatch, outline
+from monai_trt.kernels.neighbours import IDENTITY, curve_after
+from monai_trt.kernels.nodes import Operator, add_kernel, editor_at, kernel_node, take_over
+
+
+def seconds(node: ir.Node, stopwatch: Stopwatch) -> float:
+    """With the pass over the result that its bias or activation then takes."""
+    result, attributes = node.outputs[0], node.attributes
+    pads = list(attributes.get_ints("pads", []))
+    fits = (
+        is_a(node, "Conv")
+        and len(shape_of(result)) > 3
+        and all(constant(value) is not None for value in node.inputs[1:] if value)
+        and attributes.get_string("auto_pad", "NOTSET") == "NOTSET"
+        and pads[: len(pads) // 2] * 2 == pads
+    )
+    if not fits:
+        return math.inf
+    has_tail = _bias(node) is not None or curve_after(result)[1] != IDENTITY
+    tail = stopwatch.floor(0, 2 * samples(result) * math.prod(shape_of(result)[1:])) + CUT
+    return stopwatch.kernels(("cudnn", outline(node)), partial(_alone, node)) + CUT + has_tail * tail
+
+
+def put(node: ir.Node) -> None:
+    result, bias = node.outputs[0], _bias(node)
+    edit = editor_at(result)
+    add_kernel(edit, _operator(node), node.inputs[:1], [sums := edit.value(result.dtype, shape_of(result))])
+    if bias is None:
+        take_over(edit, result, sums)
+    else:
+        edit.replace_with(edit.biased(sums, bias.numpy()))
+
+
+def _bias(node: ir.Node) -> ir.TensorProtocol | None:
+    return constant((*node.inputs, None)[2])
+
+
+def _alone(node: ir.Node) -> list[ir.Node]:
+    source, result = (
+        ir.val(name, node.outputs[0].dtype, ir.Shape([samples(value), *shape_of(value)[1:]]))
+        for name, value in (("source", node.inputs[0]), ("result", node.outputs[0]))
+    )
+    return [kernel_node(_operator(node), [source], [result])]
+
+
+def _operator(node: ir.Node) -> Operator:
+    weight, attributes = constant(node.inputs[1]), node.attributes
+    assert weight is not None
+    rank = len(weight.shape) - 2
+    settings = {
+        "padding": attributes.get_ints("pads", [0] * rank)[:rank],
+        "stride": attributes.get_ints("strides", [1] * rank),
+        "dilation": attributes.get_ints("dilations", [1] * rank),
+        "groups": attributes.get_int("group", 1),
+    }
+    return Operator("cudnn", settings, weight.shape.numpy(), weight.tobytes())
