@@ -18,6 +18,7 @@ pytest.importorskip("tensorrt_rtx", reason="needs TensorRT-RTX")
 
 from monai_trt.backends.tensorrt.build import build_engine
 from monai_trt.backends.tensorrt.limits import check_convolution_sizes
+from monai_trt.backends.tensorrt.steps import build_steps
 
 LOG = logging.getLogger("monai_trt")
 
@@ -41,6 +42,10 @@ def test_the_plan_holds_the_weights_in_its_precision():
         len(plan_of(model, {"input": rand(2, 1024)}, precision)) / 1024**2 for precision in ("fp16", "bf16", "tf32")
     ]
     assert sizes == pytest.approx([2, 2, 4], abs=0.3)
+
+
+def test_a_build_gives_no_warning(recwarn):
+    assert plan_of(Net(), {"x": rand()}) and not list(map(str, recwarn))
 
 
 def test_a_dynamic_batch_builds():
@@ -84,3 +89,10 @@ def test_cuda_tensors_without_tensorrt(monkeypatch):
     for name, kind in [("auto", NeedsPyTorch), ("tensorrt", BuildError)]:
         with pytest.raises(kind, match="pip install tensorrt"):
             choose_backend(name, torch.device("cuda"))
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.uint16])
+def test_a_scan_in_short_integers_builds(dtype):
+    graph, _ = export(Net(lambda self, x: self.linear(x / 1000)), {"x": rand().abs().to(dtype)}, "fp16")
+    plan = build_steps(graph.model, None, (), lambda part, _: build_engine(part, "fp16", (), {}, LOG), LOG)
+    assert plan[1:4] == b"trt"

@@ -22,7 +22,6 @@ SIMPLIFIED = {
     "clips apart": lambda x, y: x.clamp(0, 1).clamp(2, 3),
     "clip below a ReLU": lambda x, y: x.clamp(max=-1).relu(),
     "regrouped product": lambda x, y: (x[0, 0].reshape(4, 4, 4) @ y[0, 0].reshape(4, 4, 4)).reshape(8, 8),
-    "adding scatter": lambda x, y: x.index_put((torch.arange(2, device=x.device),), y, accumulate=True),
 }
 EXPONENTIAL = {
     "logsigmoid": lambda x, y: F.logsigmoid(x),
@@ -62,7 +61,10 @@ FORMULAS = SIMPLIFIED | EXPONENTIAL | DIVIDING | MASKED | USUAL
 
 
 def test_operators_at_every_scale(hook):
-    assert not misses(hook(Formulas(FORMULAS), verify=False), pairs(2, 4, 8, 8))
+    formulas = dict(FORMULAS)
+    if BACKEND == "onnxruntime":  # TensorRT has none
+        formulas["adding scatter"] = lambda x, y: x.index_put((torch.arange(2),), y, accumulate=True)
+    assert not misses(hook(Formulas(formulas), verify=False), pairs(2, 4, 8, 8))
 
 
 @on_onnx_runtime
@@ -114,7 +116,7 @@ def test_tensorrt_builds_them_without_its_overflowing_forms(precision):
     from monai_trt.backends.tensorrt.build import build_engine
 
     inputs = {name: rand(2, 4, 8, 8, dtype=torch.float16) for name in "xy"}
-    model = export(Formulas(EXPONENTIAL | DIVIDING | MASKED), inputs, precision)[0].model
+    model = export(Formulas(FORMULAS), inputs, precision)[0].model
     operators = [node.op_type for node in model.graph]
     assert not {"LogSoftmax", "ReduceLogSumExp", "Softplus", "Mish"} & set(operators)
     assert operators.count("Attention") == (len(MASKED) if precision == "fp16" else 0)

@@ -16,6 +16,7 @@ from monai_trt.backends.tensorrt.library import IS_RTX, LOG, trt
 from monai_trt.backends.tensorrt.limits import check_convolution_sizes
 from monai_trt.backends.tensorrt.progress import monitor
 from monai_trt.errors import BuildError, unknown
+from monai_trt.export.silence import silenced
 from monai_trt.graph import onnx_file
 from monai_trt.graph.full_precision import split_products
 from monai_trt.kernels.partition.layout import is_channels_last
@@ -50,6 +51,7 @@ def build_engine(
     try:
         with (
             no_capture,
+            silenced(),  # polygraphy calls what RTX has deprecated
             G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1),
             tempfile.TemporaryDirectory() as folder,
             monitor(log) as progress,

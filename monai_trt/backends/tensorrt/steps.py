@@ -8,6 +8,7 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from monai_trt.backends.tensorrt.context import Context
+from monai_trt.graph.matching import is_a
 from monai_trt.graph.precision import widen_marked
 from monai_trt.graph.sizes import profiles_of_part
 from monai_trt.kernels.partition.cutting import cut_at_kernels
@@ -40,13 +41,22 @@ def build_steps(
 
 def _widened(model: ir.Model) -> ir.Model:
     widen_marked(model.graph)
+    _widen_short_inputs(model.graph)
     RemoveUnusedNodesPass()(model)
     return model
+
+
+def _widen_short_inputs(graph: ir.Graph) -> None:
+    """Scans are stored in 16-bit integers, which TensorRT lacks. If they are only cast, 32 bits give the same."""
+    for value in graph.inputs:
+        is_short = value.dtype in (ir.DataType.INT16, ir.DataType.UINT16)
+        if is_short and all(is_a(node, "Cast", "Shape") for node in value.consumers()):
+            value.type = ir.TensorType(ir.DataType.INT32)
 
 
 def load_step(data: bytes, runtime_cache: bytes | None, device: torch.device) -> Step:
     if data.startswith(chain.MAGIC):
         return chain.Chain(data, runtime_cache, partial(load_step, device=device))
     if data.startswith(launch.CUDNN_MAGIC):
-        return cudnn.Convolution(data, device)
+        return cudnn.CudnnConvolution(data, device)
     return launch.Launch(data, device) if data.startswith(launch.MAGIC) else Context(data, runtime_cache)

@@ -18,7 +18,7 @@ from monai_trt.runtime.cuda.launch import CUDNN_MAGIC, NodeStep
 from monai_trt.runtime.packing import unpack
 
 
-class Convolution(NodeStep):
+class CudnnConvolution(NodeStep):
     def __init__(self, data: bytes, device: torch.device) -> None:
         description, weights = unpack(data.removeprefix(CUDNN_MAGIC))
         super().__init__(json.loads(description))
