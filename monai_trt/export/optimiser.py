@@ -8,6 +8,7 @@ Its own optimiser also runs these, which do not:
 - Two slices become one split, which cuts an odd size elsewhere.
 """
 
+import copy
 from typing import Any
 
 import onnx_ir as ir
@@ -21,12 +22,13 @@ _ROUNDS = 2  # a rule may leave something to fold, and folding something for a r
 
 def optimise(model: ir.Model) -> None:
     passes.InlinePass()(model)
+    rules = copy.deepcopy(_EXACT_RULES)  # a rule holds on to the last graph that it met, and so to its weights
     for _ in range(_ROUNDS):
         # onnxscript would resize with ONNX's reference code, which picks other neighbours than PyTorch.
         optimizer.fold_constants(
             model, onnx_shape_inference=True, should_fold=lambda node: False if node.op_type == "Resize" else None
         )
-        rewriter.rewrite(model, _EXACT_RULES)
+        rewriter.rewrite(model, rules)
     ir.passes.Sequential(
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         passes.LiftSubgraphInitializersToMainGraphPass(),

@@ -1,5 +1,6 @@
 """What other threads see of a build. Each test stops the building thread at many moments, and lets another one work."""
 
+import gc
 import logging
 import math
 import random
@@ -14,7 +15,7 @@ from numpy.random import rand as imported_rand
 from scipy import stats
 from torch import nn
 
-from monai_trt import ExportError
+from monai_trt import ExportError, release
 from monai_trt.call.signature import read_call, read_signature
 from monai_trt.model.eager import rehearse
 from monai_trt.torch_internals import Internal
@@ -62,7 +63,7 @@ def test_an_export_is_silent(hook, capfd, caplog, recwarn, fails):
     model, filters = hook(Net(forward), fallback=True), list(warnings.filters)
     check(model, rand())  # in the engine of its part, if it fails
     assert record(model).builds == (not fails) and warnings.filters == filters
-    assert not capfd.readouterr().err and not recwarn.list
+    assert not capfd.readouterr().err and not list(map(str, recwarn))
     assert [entry.name for entry in caplog.records] == ["monai_trt"] * fails
 
 
@@ -174,3 +175,12 @@ def test_a_draw_that_no_module_names_is_undone_if_nobody_else_could_have_made_it
     with pytest.raises(ExportError, match="draws random numbers"):
         model(rand())
     assert random.getstate() == before
+
+
+def test_a_build_leaves_no_copy_of_the_weights_behind(hook):
+    model = hook(torch.nn.Linear(37, 41))
+    check(model, rand(2, 37))
+    release(model)
+    gc.collect()
+    tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
+    assert {tensor.data_ptr() for tensor in tensors if tensor.shape == (41, 37)} == {model.weight.data_ptr()}
