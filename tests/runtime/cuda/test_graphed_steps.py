@@ -1,5 +1,6 @@
 """When a chain's inner steps capture and drop their graph. tests/kernels replays real ones."""
 
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -85,6 +86,14 @@ def other():
         yield threads
 
 
+@pytest.fixture
+def cupy_pool(monkeypatch):
+    """CuPy is imported, as MONAI does wherever it is installed, but holds no memory."""
+    pool = SimpleNamespace(total_bytes=lambda: 0)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(get_default_memory_pool=lambda: pool))
+    return pool
+
+
 def test_a_thread_that_synchronises_waits_for_the_capture(events, other, monkeypatch):
     device, waits = SimpleNamespace(synchronize=lambda: events.append("s")), []
     monkeypatch.setattr(exclusion, "DEVICE_WIDE_CALLS", [(device, "synchronize")])
@@ -102,8 +111,8 @@ def test_a_thread_that_synchronises_waits_for_the_capture(events, other, monkeyp
     assert [event for event in events if event != "r"] == ["c", "s"]
 
 
-@pytest.mark.parametrize("obstacle", ["a wait for the device", "a build", "cuDNN's timing"])
-def test_a_capture_is_put_off_while_it_could_harm_another_thread(events, other, monkeypatch, obstacle):
+@pytest.mark.parametrize("obstacle", ["a wait for the device", "a build", "cuDNN's timing", "CuPy's arrays"])
+def test_a_capture_is_put_off_while_it_could_harm_another_thread(events, other, cupy_pool, monkeypatch, obstacle):
     started, finish = threading.Event(), threading.Event()
 
     def pause():
@@ -118,6 +127,7 @@ def test_a_capture_is_put_off_while_it_could_harm_another_thread(events, other, 
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda.memory, "is_initialized", pause)  # which empty_cache() asks first
         patch.setattr(torch.backends.cudnn, "benchmark", obstacle == "cuDNN's timing")
+        cupy_pool.total_bytes = lambda: 512 * (obstacle == "CuPy's arrays" and not finish.is_set())
         busy = other.submit({"a wait for the device": torch.cuda.empty_cache, "a build": build}.get(obstacle, pause))
         assert started.wait(60)
         for _ in range(4):

@@ -20,7 +20,6 @@ _WAITING = {
     for module in (torch.cuda, torch.accelerator)
     for function in (module.synchronize, module.empty_cache)
 }
-_OTHER_CUDA_LIBRARIES = ("cupy", "numba.cuda", "pycuda")
 
 
 @contextmanager
@@ -40,7 +39,13 @@ def turn_to_capture() -> Iterator[bool]:
 
 def _may_wait_unseen() -> bool:
     """cuDNN waits for the device when it times its algorithms, and other libraries have calls of their own."""
-    return (torch.backends.cudnn.benchmark or any(map(sys.modules.get, _OTHER_CUDA_LIBRARIES))) and not is_alone()
+    return (torch.backends.cudnn.benchmark or _has_other_cuda_library()) and not is_alone()
+
+
+def _has_other_cuda_library() -> bool:
+    """MONAI imports CuPy wherever it is installed, so that one counts only once it holds memory."""
+    pool = getattr(sys.modules.get("cupy"), "get_default_memory_pool", None)
+    return "numba.cuda" in sys.modules or "pycuda" in sys.modules or bool(pool and pool().total_bytes())
 
 
 def _after(capturing: Lock, call: Callable[..., Any], *args: Any) -> Any:
