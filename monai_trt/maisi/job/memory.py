@@ -15,6 +15,7 @@ from monai_trt.torch_internals import set_allocator_settings
 # The peaks are those of verification, which runs PyTorch on what the engines run.
 _OUTSIDE_TORCH_GB = 2.0  # CUDA's context and the engines' weights
 _WEIGHTS_GB = 2.0
+_LARGE_MB = 256
 _DECODER_PEAK = 4.25  # in copies of its widest tensor
 _DENOISING, _MASK, _BLENDING = 74, 16, 16  # bytes for each voxel of the image
 
@@ -50,11 +51,17 @@ def capped(device: torch.device, gb: float | None) -> Iterator[None]:
 @contextmanager
 def _large_blocks_whole() -> Iterator[None]:
     """A mask cut from an engine's freed scratch memory would hold all of that block, and the next would not fit."""
-    if os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF"):
+    if os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or _has_split_a_large_block():
         yield
         return
-    set_allocator_settings("max_split_size_mb:256")
+    set_allocator_settings(f"max_split_size_mb:{_LARGE_MB}")
     try:
         yield
     finally:
         set_allocator_settings("")
+
+
+def _has_split_a_large_block() -> bool:
+    """With that setting, torch would take a large free piece of such a block for a whole one, and try to free it."""
+    segments = torch.cuda.memory_snapshot()
+    return any(segment["total_size"] >= _LARGE_MB * 2**20 and len(segment["blocks"]) > 1 for segment in segments)

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 from monai_trt import release, trt_compile
-from monai_trt.maisi.job.memory import capped
-from tests.helpers import check, needs_gpu, rand
+from tests.helpers import check, needs_gpu, output_of, rand, start_python
 
 pytestmark = needs_gpu
 
@@ -30,12 +29,17 @@ def peak_of(models, x):
     return torch.cuda.max_memory_allocated()
 
 
+def at_rest():
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    return torch.cuda.memory_allocated()
+
+
 @pytest.mark.parametrize("use_cuda_graph", [False, True])
 def test_engines_share_scratch_memory_and_give_it_back(tmp_path, use_cuda_graph):
     x = rand(1, 1, 64, 64, 64)
     models = nn.ModuleList(wide(channels) for channels in (96, 112, 128))
-    gc.collect()
-    start = torch.cuda.memory_allocated()
+    start = at_rest()
     alone = []
     for index, model in enumerate(models):
         check(trt_compile(model, tmp_path / str(index), {"use_cuda_graph": use_cuda_graph}), x, _tolerance=2e-2)
@@ -50,21 +54,37 @@ def test_engines_share_scratch_memory_and_give_it_back(tmp_path, use_cuda_graph)
     peak_of([models[0]] * 1000, x)
     assert torch.cuda.memory_allocated() == held
     release(models)
-    gc.collect()
-    assert torch.cuda.memory_allocated() - start < 2**12
+    assert at_rest() - start < 2**12
 
 
-def test_under_a_cap_a_small_tensor_does_not_hold_a_large_block(monkeypatch):
-    def gigabytes(count):
-        return torch.empty(int(count * 1e9), dtype=torch.uint8, device="cuda")
+def test_under_a_cap_a_small_tensor_does_not_hold_a_large_block():
+    """In a process of its own, since other tests leave split blocks."""
+    code = """
+        import os, pytest, torch
+        from monai_trt.maisi.job.memory import capped
 
-    def small_between_large():
-        torch.cuda.empty_cache()
-        with capped(torch.device("cuda", 0), 2 + torch.cuda.memory_reserved() / 1e9 + 2.5):
-            gigabytes(1.5)
-            return gigabytes(0.3), gigabytes(2)
+        def gigabytes(count):
+            return torch.empty(int(count * 1e9), dtype=torch.uint8, device="cuda")
 
-    small_between_large()
-    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "garbage_collection_threshold:0.9")  # which leaves the allocator alone
-    with pytest.raises(torch.OutOfMemoryError):
+        def small_between_large():
+            with capped(torch.device("cuda", 0), 2 + 2.5):
+                gigabytes(1.5)
+                return gigabytes(0.3), gigabytes(2)
+
         small_between_large()
+
+        torch.cuda.empty_cache()
+        gigabytes(1.5)
+        earlier = gigabytes(0.01).fill_(7)  # cut from that block before the cap
+        with pytest.raises(torch.OutOfMemoryError):  # and no error of CUDA's
+            small_between_large()
+        assert (earlier == 7).all()
+
+        del earlier
+        torch.cuda.empty_cache()
+        os.environ["PYTORCH_ALLOC_CONF"] = "garbage_collection_threshold:0.9"  # which leaves the allocator alone
+        with pytest.raises(torch.OutOfMemoryError):
+            small_between_large()
+        print("done")
+    """
+    assert output_of(start_python(code)) == "done"
