@@ -120,7 +120,8 @@ class Hook:
         with runner.lock:
             self._loader.save_runtime_cache(runner)
         with self._lock:
-            status.state, status.reason, status.precision = "engine", None, manifest.precision
+            status.state, status.reason = "engine", None
+            status.backend, status.precision = manifest.backend, manifest.precision
             status.engine_calls += 1
             if manifest.precision in ("fp16", "bf16") and self._overflow.submit(tensors[: len(manifest.outputs)]):
                 self._warn_of_overflow()
