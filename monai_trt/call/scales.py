@@ -7,6 +7,7 @@ Each measure grows as an input gets harder on an engine, so a range is one limit
 - `offset`: the largest ratio of an image's magnitude to its spread.
 - `1/level`: of the smallest image or number that is constant, and not zero.
 - `zeros`, `nan` and `infinity`: 1 if there is an image of zeros alone, or such a value.
+- `size0`, `size1` and so on: the length of that axis. An engine that is right at small sizes may be wrong at large ones.
 """
 
 import math
@@ -21,6 +22,7 @@ Scales = dict[str, float]  # by "input.measure"
 _MOST_CHANNELS = 8  # that are images of their own, as the sequences of an MR study are; more are features
 _NARROW, _WIDE, _LEVELS = 1.25, 8.0, 32.0  # the factors by which a check vouches for inputs beyond its own
 _MOST_MISSES = 16
+_SIZE = "size"
 _WITHOUT_KERNELS = (torch.uint16, torch.uint32, torch.uint64)
 
 
@@ -42,6 +44,7 @@ def measure(inputs: Mapping[str, Any]) -> Scales:
             "zeros": [1.0 for peak, _ in images if not peak],
         }
         scales |= {f"{name}.{kind}": max(values) for kind, values in measures.items() if values}
+        scales |= {f"{name}.{_SIZE}{axis}": size for axis, size in enumerate(getattr(inputs[name], "shape", ()))}
     return scales
 
 
@@ -77,7 +80,7 @@ class ScaleRange:
         limits = dict(self.limits)
         for key, value in scales.items():
             margin = min(max(margins[kind], _NARROW), _WIDE) if (kind := kind_of(key)) in margins else _LEVELS
-            limits[key] = max(limits.get(key, 0.0), value * margin)
+            limits[key] = max(limits.get(key, 0.0), value if is_size(key) else value * margin)
         return ScaleRange(limits, self.misses)
 
     def after_miss(self, scales: Scales) -> "ScaleRange":
@@ -101,10 +104,16 @@ def kind_of(key: str) -> str:
     return key.rpartition(".")[2]
 
 
+def is_size(key: str) -> bool:
+    return kind_of(key).startswith(_SIZE)
+
+
 def described(scales: Scales) -> str:
     """As the end of a sentence about a call."""
     key, value = next(iter(scales.items()))
     name, _, kind = key.rpartition(".")
+    if is_size(key):
+        return f"input {name!r} has size {value:g} on axis {kind.removeprefix(_SIZE)}"
     phrases = {
         "peak": f"reaches {value:.3g}",
         "1/spread": f"varies by only {1 / value:.3g}",

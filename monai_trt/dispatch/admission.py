@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from monai_trt.builder.verify import is_telling
-from monai_trt.call.scales import Scales, described, kind_of
+from monai_trt.call.scales import Scales, described, is_size, kind_of
 from monai_trt.call.signature import Call
 from monai_trt.dispatch.failures import Unmet
 from monai_trt.dispatch.loader import Loader
@@ -117,5 +117,5 @@ class Admission:
 
 
 def _is_striking(key: str, known: Scales) -> bool:
-    """A first window of air, or a timestep that runs down, is no reason for a warning."""
-    return kind_of(key) in ("nan", "infinity") or (key in known and kind_of(key) != "1/level")
+    """A first window of air, a timestep that runs down or a size in the declared range is no reason for a warning."""
+    return kind_of(key) in ("nan", "infinity") or (key in known and kind_of(key) != "1/level" and not is_size(key))

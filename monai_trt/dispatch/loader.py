@@ -94,7 +94,7 @@ class Loader:
 
     def confirm(self, runner: Runner, call: Call) -> Runner:
         """Verifies an engine on a further input."""
-        self.log.info("Comparing the engine with PyTorch on an input of another scale")
+        self.log.info("Comparing the engine with PyTorch on an input of another scale or size")
         with exclusive(), bypass_hooks():
             runner = verified(runner, call, self._referee(self.module, call))
         self.update(runner.plan)

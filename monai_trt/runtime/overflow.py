@@ -1,12 +1,14 @@
 """Notices non-finite outputs of reduced-precision engines without leaving the GPU idle."""
 
+import math
+
 import torch
 
 from monai_trt.plan.manifest import Manifest
 from monai_trt.runtime.beside import is_capturing
 
 _SAFE_HEADROOM = 128  # peaks may grow 8 times unchecked, and a brighter window raises activations beyond that
-_MOST_WATCHED = 2**25  # values of an image
+_MOST_WATCHED = 2**25  # values of a call
 
 
 def needs_a_second_look(manifest: Manifest, outputs: list[torch.Tensor]) -> bool:
@@ -23,9 +25,10 @@ def are_finite(outputs: list[torch.Tensor]) -> bool:
     return all(float(maximum) < torch.inf for maximum in maxima)
 
 
-def _some_channels(output: torch.Tensor) -> torch.Tensor:
-    """An overflow before the last layer spoils every channel of a voxel, so a few channels of a large image tell."""
-    return output[:, :: output.numel() // _MOST_WATCHED + 1] if output.ndim > 3 else output
+def _first_channels(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """An overflow before the last layer spoils every channel of a voxel, so a few channels of large images tell."""
+    share = _MOST_WATCHED / max(sum(map(torch.numel, outputs)), 1)
+    return [output[:, : math.ceil(share * output.shape[1])] if output.ndim > 3 else output for output in outputs]
 
 
 class OverflowWatch:
@@ -39,7 +42,7 @@ class OverflowWatch:
         floats = [output for output in outputs if output.is_floating_point() and output.device == outputs[0].device]
         if not floats or is_capturing(floats[0].device):
             return False
-        sums = [_some_channels(output).sum(dtype=torch.float32) for output in floats]  # which makes no mask in memory
+        sums = [output.sum(dtype=torch.float32) for output in _first_channels(floats)]  # which makes no mask in memory
         total = sums[0] if len(sums) == 1 else torch.stack(sums).sum()
         copied = total.to("cpu", non_blocking=True)
         event = torch.cuda.current_stream(total.device).record_event() if total.is_cuda else None

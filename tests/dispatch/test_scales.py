@@ -121,6 +121,25 @@ def test_each_image_of_a_batch_and_each_input_counts(hook, later_checks):
         assert later_checks() == count
 
 
+def test_each_new_largest_size_is_checked(hook, caplog, later_checks):
+    def wrong_from_row_40(self, x):
+        return self.linear(x if type(x) is torch.Tensor else x * (torch.arange(x.shape[0]) < 40)[:, None].to(x))
+
+    model, x = hook(Net(wrong_from_row_40), dynamic_batchsize=[2, 8, 64]), rand(64, 4)
+    for size, checks in [(8, 0), (5, 0), (16, 1), (12, 1), (16, 1)]:
+        check(model, x[:size])
+        assert later_checks() == checks
+    check(model, x[:56], _engines=0)
+    assert "input 'x' has size 56 on axis 0" in warnings_in(caplog)[0]
+    check(model, x[:12])
+
+
+def test_without_verify_a_larger_size_is_no_reason_to_warn(hook, caplog):
+    model, x = hook(Net(), verify=False, dynamic_batchsize=[2, 8, 64]), rand(64, 4)
+    check(model, x[:32]), check(model, x)
+    assert not warnings_in(caplog)
+
+
 def test_without_verify_another_scale_is_warned_of_once(hook, caplog):
     model = hook(Net(), verify=False)
     for scale in (1, 2, 0, 0.5):

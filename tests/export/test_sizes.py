@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from tests.export.formulas import Formulas, misses
 from tests.graphs import export
-from tests.helpers import BACKEND, rand
+from tests.helpers import BACKEND, assert_same, rand, record
 
 RANGE = [{name: [[1, 2, 5, length] for length in (4, 12, 100)] for name in "xy"}]
 
@@ -16,9 +16,11 @@ def of_lengths(*lengths):
     return {length: (rand(1, 2, 5, length), rand(1, 2, 5, length)) for length in lengths}
 
 
-def resizings(sizes, factors):
-    modes = [{"mode": "nearest"}, {"mode": "nearest-exact"}, {"mode": "bilinear"}, {"mode": "bicubic"}]
-    modes.append({"mode": "bilinear", "align_corners": True})
+MODES = [{"mode": mode} for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")]
+MODES.append({"mode": "bilinear", "align_corners": True})
+
+
+def resizings(sizes, factors, modes=MODES):
     amounts = [{"size": size} for size in sizes] + [{"scale_factor": factor} for factor in factors]
     return {
         str(settings): lambda x, y, settings=settings: F.interpolate(x, **settings)
@@ -26,19 +28,27 @@ def resizings(sizes, factors):
     }
 
 
-OVER_A_RANGE = resizings([(7, 46)], [(3, 1.5)]) | {
-    "rounded up": lambda x, y: x[..., : -(-x.shape[3] // 8)],
-}
+ROUNDED_UP = {"rounded up": lambda x, y: x[..., : -(-x.shape[3] // 8)]}
+OVER_A_RANGE = resizings([(7, 46)], [(3, 1.5)]) | ROUNDED_UP
 BY_ODD_FACTORS = resizings([], [(2, 0.7), (41, 1.1)])
 
 
-def test_over_a_range(hook):
-    formulas = dict(OVER_A_RANGE)
-    if BACKEND == "onnxruntime":  # TensorRT has neither
+@pytest.mark.parametrize("mode", [*MODES, None], ids=str)
+def test_over_a_range(hook, mode):
+    formulas = resizings([(7, 46)], [(3, 1.5)], [mode]) if mode else dict(ROUNDED_UP)
+    if not mode and BACKEND == "onnxruntime":  # TensorRT has neither
         formulas["bytes"] = lambda x, y: F.interpolate((x > 0).byte(), (5, 46))
         formulas["antialiased"] = lambda x, y: F.interpolate(x, scale_factor=(1, 0.5), mode="bilinear", antialias=True)
     model = hook(Formulas(formulas), verify=False, input_profiles=RANGE)
     assert not misses(model, of_lengths(12, 7, 14, 28, 33, 56, 90))
+
+
+def test_verification_keeps_all_of_them_in_one_engine_right(hook):
+    """TensorRT-RTX 1.6.1 gets the bilinear ones wrong once the input is longer than 46."""
+    model = hook(Formulas(OVER_A_RANGE), input_profiles=RANGE)
+    for x, y in of_lengths(12, 33, 56, 90).values():
+        assert_same(model(x, y), model.orig_forward(x, y))
+    assert record(model).engine_calls >= 2
 
 
 def test_factors_that_fp32_rounds(hook):

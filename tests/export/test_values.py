@@ -43,7 +43,7 @@ DIVIDING = {
     "truncation": lambda x, y: x.div(4, rounding_mode="trunc"),
     "large integers": lambda x, y: (x.long() + 2**28).div(7, rounding_mode="floor") % 5,
     "negative integers": lambda x, y: x.long() // 7 + x.long().div(7, rounding_mode="trunc"),
-    "angle": lambda x, y: torch.atan2(x.relu(), y - 0.5),
+    "angle": lambda x, y: torch.atan2(x, y - 0.5),
 }
 MASKED = {  # in a part of the rows, and for some values in all, every key is hidden
     "boolean mask": lambda x, y: F.scaled_dot_product_attention(x.tanh(), y.tanh(), y, x > 1),

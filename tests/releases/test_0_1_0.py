@@ -42,7 +42,7 @@ def test_a_pickled_model_keeps_its_hook_and_options(stored):
     model, x = stored["model"], stored["input"]
     with torch.no_grad():
         assert_same(model(x), stored["result"], 1e-5)
-        assert_same(model(x[:1]), {"logits": stored["result"]["logits"][:1]}, 1e-5)
+        assert_same(model(x[[0, 1, 0]]), {"logits": stored["result"]["logits"][[0, 1, 0]]}, 1e-5)
     assert (record(model).builds, record(model).engine_calls, record(model).precision) == (1, 2, "fp32")
 
 
