@@ -8,7 +8,6 @@ Its own optimiser also runs these, which do not:
 - Two slices become one split, which cuts an odd size elsewhere.
 """
 
-import copy
 from typing import Any
 
 import onnx_ir as ir
@@ -22,7 +21,8 @@ _ROUNDS = 2  # a rule may leave something to fold, and folding something for a r
 
 def optimise(model: ir.Model) -> None:
     passes.InlinePass()(model)
-    rules = copy.deepcopy(_EXACT_RULES)  # a rule holds on to the last graph that it met, and so to its weights
+    # These are new rules, which matters: a rule holds on to the last graph that it met, and so to its weights.
+    rules = [variant for rule in _EXACT_RULES for variant in rule.commute()]
     for _ in range(_ROUNDS):
         # onnxscript would resize with ONNX's reference code, which picks other neighbours than PyTorch.
         optimizer.fold_constants(
@@ -47,8 +47,8 @@ def _neutral(op_type: str, number: int) -> pattern.RewriteRule:
 
 
 _EXACT_RULES = [
-    *_neutral("Add", 0).commute(),
-    *_neutral("Mul", 1).commute(),
+    _neutral("Add", 0),
+    _neutral("Mul", 1),
     _neutral("Sub", 0),
     _neutral("Div", 1),
     common.cast_constant_of_shape_rule,
