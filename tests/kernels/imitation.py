@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import numpy as np
 import onnx_ir as ir
+import pytest
 import torch
 from torch import nn
 
@@ -27,6 +28,13 @@ def uncompiled():
 
     with patch.object(triton_compiler, "compiled", compiled), patch.object(nvrtc, "compiled", lambda *args: args[-1]):
         yield
+
+
+def use_the_interpreter(monkeypatch):
+    """In processes that start from now on, since Triton reads the variable as it is imported."""
+    pytest.importorskip("triton", minversion="3.7")  # the interpreter of 3.6 cannot loop under NumPy 2.5
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 def activated(x, curve):

@@ -18,7 +18,7 @@ from monai_trt.kernels.nodes import kernel_of
 from monai_trt.kernels.norm import settings as norm
 from monai_trt.runtime.cuda import launch
 from tests.helpers import DEVICE, needs_gpu, output_of, start_python
-from tests.kernels.imitation import imitate, on_memory, uncompiled
+from tests.kernels.imitation import imitate, on_memory, uncompiled, use_the_interpreter
 from tests.kernels.layers import any_layer, assert_computes, case_of, dense_layer
 
 triton = pytest.importorskip("triton")
@@ -40,8 +40,7 @@ def interpret_layers():
 
 
 def test_any_layer_in_tritons_interpreter(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")  # which Triton reads as it is imported
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    use_the_interpreter(monkeypatch)
     assert output_of(start_python("from tests.kernels.test_convolutions import *; interpret_layers()")) == "all agree"
 
 

@@ -24,7 +24,7 @@ from tests.kernels.cases import (  # noqa: F401
     lift_limits,
     small_kernels,
 )
-from tests.kernels.imitation import imitated, uncompiled
+from tests.kernels.imitation import imitated, uncompiled, use_the_interpreter
 from tests.networks import Attentive
 
 pytest.importorskip("triton")
@@ -71,8 +71,7 @@ def imitate_networks():
 
 
 def test_the_links_compute_the_network(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")  # which Triton reads as it is imported
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    use_the_interpreter(monkeypatch)
     assert output_of(start_python("from tests.kernels.test_partition import *; imitate_networks()")) == "all agree"
 
 
