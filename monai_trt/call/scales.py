@@ -7,7 +7,7 @@ Each measure grows as an input gets harder on an engine, so a range is one limit
 - `offset`: the largest ratio of an image's magnitude to its spread.
 - `1/level`: of the smallest image or number that is constant, and not zero.
 - `zeros`, `nan` and `infinity`: 1 if there is an image of zeros alone, or such a value.
-- `size0`, `size1` and so on: the length of that axis. An engine that is right at small sizes may be wrong at large ones.
+- `size0`, `size1` and so on: the length of that axis. An engine may be wrong only at larger sizes.
 """
 
 import math

@@ -66,11 +66,20 @@ def widen_marked(graph: ir.Graph) -> None:
         result, low = node.outputs[0], node.outputs[0].dtype
         if low and not is_a(node, "Attention") and (low == ir.DataType.FLOAT16 or _is_unbuildable(node, low)):
             edit = Editor(graph, node)
-            operands = [_wide(edit, node, value) for value in node.inputs if value]
+            bias = _bias_of_gemm(node)
+            operands = [_wide(edit, node, value) for value in node.inputs[: 2 if bias else None] if value]
             narrow = edit.cast(edit.node(node.op_type, operands, shape_of(result), **node.attributes), low)
+            if bias:
+                narrow = edit.node("Add", [narrow, bias], shape_of(result))
             narrow.shape = result.shape
             narrow.metadata_props.update(result.metadata_props)
             edit.replace_with(narrow)
+
+
+def _bias_of_gemm(node: ir.Node) -> ir.Value | None:
+    """With its bias between the casts, TensorRT would run the whole product in fp32."""
+    has_plain_bias = is_a(node, "Gemm") and len(node.inputs) > 2 and node.attributes.get_float("beta", 1.0) == 1
+    return node.inputs[2] if has_plain_bias else None
 
 
 def _wide(edit: Editor, node: ir.Node, value: ir.Value) -> ir.Value:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from monai_trt.builder.agreement import relative_error
+from monai_trt.graph.precision import widen_marked
 from tests.graphs import export
 from tests.helpers import Net, rand
 from tests.networks import NETWORKS
@@ -16,14 +17,23 @@ def input_types(graph, op_type):
     return {node.inputs[0].dtype for node in graph.model.graph if node.op_type == op_type}
 
 
-def error_in_fp16(model, inputs):
+def error_in_fp16(model, inputs, change=lambda graph: None):
     graph, call = export(model, inputs, "fp16")
+    change(graph.model.graph)
     proto = ir.to_proto(graph.model)
     onnx.checker.check_model(proto, full_check=True)
     feeds = {name: torch.as_tensor(leaf).cpu().numpy() for name, leaf in zip(call.names, call.leaves, strict=True)}
     session = onnxruntime.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
     with torch.no_grad():
         return graph, relative_error(torch.from_numpy(session.run(None, feeds)[0]), model(**inputs))
+
+
+@pytest.mark.parametrize(("beta", "operands"), [(1, 2), (3, 3)])
+def test_a_linear_layer_sums_in_fp32_and_adds_its_bias_afterwards(beta, operands):
+    model = Net(lambda self, x: torch.addmm(self.linear.bias, x, self.linear.weight, beta=beta, alpha=2))
+    graph, error = error_in_fp16(model, {"x": rand(9, 4)}, widen_marked)
+    (product,) = (node for node in graph.model.graph if node.op_type == "Gemm")
+    assert [value.dtype for value in product.inputs] == [ir.DataType.FLOAT] * operands and 0 < error < 2e-3
 
 
 def test_the_timestep_sinusoid_stays_in_fp32():
