@@ -1,8 +1,11 @@
 """ONNX Runtime, in fp32 on the CPU. A plan is the ONNX model, or a zip of it and its weights if it is large."""
 
+import ctypes
 import io
 import json
+import os
 import tempfile
+import weakref
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,17 @@ from monai_trt.reporting import Log
 
 # These would turn a norm that is spelled out into one of the kernels that lose digits.
 _LOSSY_FUSIONS = ["LayerNormFusion", "LayerNormFusionL1", "LayerNormFusionL2", "SimplifiedLayerNormFusion"]
+_sessions: weakref.WeakSet[ort.InferenceSession] = weakref.WeakSet()
+
+
+def _keep_for_ever() -> None:
+    """A session's end waits for its threads, which a forked child does not have."""
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_for_ever)
 
 
 class OnnxRuntime:
@@ -69,6 +83,7 @@ class Session:
             )
         except Exception as error:
             raise BuildError(f"ONNX Runtime rejected the graph: {error}") from error
+        _sessions.add(self._session)
         self._inputs = [value.name for value in self._session.get_inputs()]
         self._outputs = [value.name for value in self._session.get_outputs()]
 

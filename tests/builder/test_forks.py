@@ -1,5 +1,6 @@
 """Another thread forks during a build, as a DataLoader does. A child cannot use CUDA, so this runs on the CPU."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -13,7 +14,7 @@ import torch
 from filelock import FileLock
 from torch import nn
 
-from monai_trt import trt_compile
+from monai_trt import release, trt_compile
 from monai_trt.call.locks import Lock
 from monai_trt.call.signature import read_call, read_signature
 from monai_trt.model.eager import rehearse
@@ -68,6 +69,14 @@ def test_a_child_of_a_build_gets_right_answers(base):
     with meanwhile(fork_now_and_then), torch.no_grad():
         model.forward(torch.randn(3, 4))
     assert len(outcomes) > 2 and all(outcomes) and record(model).builds == 2
+
+
+def test_a_child_can_drop_an_engine_that_has_threads(base, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    model, x = on_the_cpu(base), torch.randn(2, 4)
+    with torch.no_grad():
+        model(x)
+    assert succeeds_in_a_child(lambda: (release(model), gc.collect(), is_right(model, x)))
 
 
 def test_a_child_does_not_keep_the_lock_on_the_plans(base):
