@@ -16,7 +16,7 @@ from monai_trt.builder.candidates import Candidate, Candidates
 from monai_trt.builder.reference import Referee, Reference
 from monai_trt.builder.repair import BEYOND_ROUNDING, repairs
 from monai_trt.builder.speed import Speed, race
-from monai_trt.builder.verify import verified
+from monai_trt.builder.verify import is_telling, verified
 from monai_trt.call import ranges
 from monai_trt.call.signature import Call
 from monai_trt.errors import (
@@ -62,7 +62,7 @@ class Builder:
         self.log.info(f"Plan ready after {time.monotonic() - started:.1f} s, {checked}")
         if reference is None:
             return runner.with_manifest(scales=manifest.scales.after_pass(scales_of(call)))
-        return self._timed(runner, call)
+        return runner if manifest.error is None else self._timed(runner, call)
 
     def _timed(self, runner: Runner, call: Call) -> Runner:
         try:
@@ -142,7 +142,7 @@ class Builder:
             candidate = repair
         while True:
             try:
-                return self._try(candidate, call, reference)
+                return self._try(candidate, call, reference, is_repair=miss is not None)
             except ReferenceMemoryError:
                 raise
             except (BuildError, RunError, ShapeError, VerifyError) as failure:
@@ -152,9 +152,15 @@ class Builder:
                 self.log.info(f"Trying again {following.note}. {failure}")
                 candidate = following
 
-    def _try(self, candidate: Candidate, call: Call, reference: Reference | None) -> Runner:
+    def _try(self, candidate: Candidate, call: Call, reference: Reference | None, is_repair: bool) -> Runner:
         plan = assemble(candidate, call, self.backend, self.options, self.log)
         assert isinstance(plan.data, bytes)
         self.log.info("Loading the plan" + (" and comparing it with PyTorch" if reference else ""))
         runner = Runner.load(plan, self.backend.load, plan.data, None, self.options.use_cuda_graph, self.log)
-        return verified(runner, call, self.referee, reference) if reference else runner
+        try:
+            return verified(runner, call, self.referee, reference) if reference else runner
+        except ToleranceError:
+            if is_repair or is_telling(call, scales_of(call)):
+                raise
+            # On a window of air, PyTorch's own norms amplify its rounding. The engine stays, verified for nothing yet.
+            return runner.with_manifest(provisional=True)

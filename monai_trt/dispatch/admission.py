@@ -57,7 +57,11 @@ class Admission:
             return self._repaired(misses, stored)
         if causes is not None:
             raise Unmet(causes)
-        return self._chosen(self.loader.build(self.call, self.inventory, stored), [])
+        runner = self.loader.build(self.call, self.inventory, stored)
+        try:
+            return self._chosen(self._vetted(runner, is_suspect=False), [])
+        except ToleranceError as error:  # it was built on a window of air
+            return self._repaired([(runner, error)], [*stored, runner.plan])
 
     def _beyond(self, plan: Plan) -> Scales:
         return plan.manifest.scales.beyond(self.scales)

@@ -102,6 +102,8 @@ class Pool:
             self._require_hope(call, snapshot)
         scales = scales_of(call)
         runner = self._covering(call, scales, snapshot) or self._admit(call, scales)
+        if not scales and runner.plan.manifest.scales.misses:
+            raise NeedsPyTorch("Its engine misses on some inputs, and none can be checked in a CUDA graph of yours.")
         tensors = runner.compute(call)
         if needs_a_second_look(runner.plan.manifest, tensors):
             runner = self._admit(call, scales, suspect=runner)

@@ -6,9 +6,10 @@ import random
 import pytest
 import torch
 from monai.inferers import sliding_window_inference
+from monai.networks.nets import UNet
 from torch import nn
 
-from monai_trt import release
+from monai_trt import VerifyError, release
 from monai_trt.backends import choose_backend
 from monai_trt.builder import assembly
 from monai_trt.call.scales import ScaleRange, measure
@@ -169,6 +170,35 @@ def test_a_sliding_window_with_air_needs_few_checks(hook, later_checks):
         results = [sliding_window_inference(x, [24] * 3, 1, each, 0.5) for each in (model, model.orig_forward)]
     assert_same(*results, 2e-2)
     assert record(model).engine_calls > 300 and later_checks() <= 5
+
+
+def test_a_miss_on_a_first_window_of_air_leaves_the_engine_to_the_others(hook, caplog):
+    model = hook(Net(lambda self, x: self.linear(x if type(x) is torch.Tensor else x + (x == 0))))
+    for each in (model, model, hook(unhooked(model))):
+        check(each, rand(8, 4) * 0, _engines=0)
+        check(each, rand(8, 4))
+    assert (record(model).builds, record(each).builds) == (1, 0) and "'x' is all zero" in warnings_in(caplog)[0]
+
+
+def test_an_engine_that_missed_a_first_window_of_air_must_still_pass(hook, monkeypatch):
+    model = hook(Net(lambda self, x: self.linear(x if type(x) is torch.Tensor else x + 1)))
+    check(model, rand(8, 4) * 0, _engines=0)
+    with monkeypatch.context() as patch:
+        patch.setattr("monai_trt.runtime.runner.is_capturing", lambda device: True)  # when no value can be read
+        check(model, rand(8, 4), _engines=0)
+    with pytest.raises(VerifyError):
+        model(rand(8, 4))
+
+
+@pytest.mark.parametrize("air", [0, -1000])
+def test_a_unet_with_instance_norms_slides_from_air_into_a_body(hook, air):
+    x = torch.full((1, 1, 64, 64, 64), float(air), device=DEVICE)
+    x[..., 36:, 36:, 8:] = 300 + 100 * rand(28, 28, 56)
+    model = hook(UNet(3, 1, 3, (4, 8, 16), (2, 2)), precision="fp16")
+    with torch.no_grad():
+        results = [sliding_window_inference(x, [32] * 3, 1, each, 0) for each in (model, model.orig_forward)]
+    assert_same(*results, 2e-2)
+    assert record(model).engine_calls >= 2
 
 
 def test_a_diffusion_run_needs_few_checks(hook, later_checks):
