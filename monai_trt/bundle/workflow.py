@@ -1,5 +1,7 @@
 """MONAI's workflow, with `--trt` and with forgiving overrides."""
 
+import difflib
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -99,12 +101,22 @@ def _overrides(config_file: str | Sequence[str], flags: dict[str, Any]) -> dict[
     if _OPTIONS not in config and any(ReferenceResolver.split_id(name)[0] == _OPTIONS for name in flags):
         flags = {_OPTIONS: {}} | flags  # so that `--trt_args#precision` has something to go into
     overrides = {name: like(config.get(name), value) for name, value in flags.items()}
+    _warn_of_misspellings(config, overrides)
     for name, value in overrides.items():
         try:
             config[name] = deepcopy(value)
         except (LookupError, TypeError, ValueError):
             raise BundleError(f"--{name} overrides a part of an item that the config does not have") from None
     return overrides
+
+
+def _warn_of_misspellings(config: ConfigParser, overrides: dict[str, Any]) -> None:
+    """A flag may add an item, as in MONAI, so only one that nothing refers to is suspect."""
+    text = str([config.get(), overrides])
+    for name in overrides:
+        nearest = difflib.get_close_matches(name, list(map(str, config.get())), 1, 0.8)
+        if nearest and name not in config and f"@{name}" not in text and len(ReferenceResolver.split_id(name)) == 1:
+            logging.getLogger("monai_trt").warning(f"The config has no item {name!r}. Did you mean --{nearest[0]}?")
 
 
 class _Resolver(ReferenceResolver):

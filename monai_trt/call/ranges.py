@@ -32,7 +32,10 @@ def check_range(call: Call, options: Options, batched: Iterable[str]) -> None:
     profiles = _declared(call, options)
     if profiles and not any(holds(profile, shapes) for profile in profiles):
         given = {name: shapes[name] for profile in profiles for name in profile}
-        raise ShapeError(f"Inputs {given} are outside input_profiles {profiles}. Widen them, or set fallback=True.")
+        raise ShapeError(
+            f"Inputs {given} are outside input_profiles {profiles}. "
+            "If the model takes such shapes, widen them or set fallback=True."
+        )
 
 
 def candidates(call: Call, options: Options) -> list[tuple[Profile, ...]]:

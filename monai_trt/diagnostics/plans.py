@@ -15,6 +15,8 @@ _OWN_SOURCES = "monai-trt sources"
 
 def read_manifest(path: Path) -> tuple[Path, dict[str, Any]]:
     """The plan's own file and its record, from the path of a plan, of a link to one, or of a manifest."""
+    if os.path.isdir(path):
+        raise CacheError(f"{path} is a folder. Name a .plan file in it")
     if not os.path.isfile(path):
         raise CacheError(f"there is no plan file at {path}")
     entry = Entry(path.resolve().with_suffix(".plan"))

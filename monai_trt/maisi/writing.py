@@ -24,6 +24,8 @@ def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+    except FileExistsError as error:
+        raise MaisiError(f"cannot write in the folder {folder}: that is a file. Name a folder") from error
     except OSError as error:
         raise MaisiError(f"cannot write in the folder {folder}: {error.strerror}") from error
 

@@ -38,7 +38,8 @@ def test_segmentation_gives_the_same_labels_without_its_handler(bundle):
     assert (voxels("output/phantom_seg.nii.gz") == expected).mean() > 0.999
 
     # A file in the place of the phantom.
-    assert bundle.cli(*run, "--images", ["eager/phantom_seg.nii.gz"]).table == {"network": ("engine", 0, 1, 2, 0)}
+    for images in (["eager/phantom_seg.nii.gz"], "eager/phantom_seg.nii.gz"):
+        assert bundle.cli(*run, "--images", images).table == {"network": ("engine", 0, 1, 2, 0)}
     assert voxels("output/phantom_seg_seg.nii.gz").shape == expected.shape
 
 

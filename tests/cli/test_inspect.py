@@ -93,3 +93,7 @@ def test_a_plan_of_the_first_release_will_be_built_again_because_of_its_version(
     assert "output_0: float32 [n0, 2, 8, 8]" in described
     assert verdict.startswith("no, so it would be built again")
     assert f"monai-trt is {__version__} here, and was 0.1.0" in verdict and "own code" not in verdict
+
+
+def test_a_folder_is_named_as_one(plan, bundle):
+    assert "plans is a folder" in bundle.cli("inspect", "plans").error

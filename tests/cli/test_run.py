@@ -46,6 +46,15 @@ def test_a_fallback_is_counted_and_explained(bundle):
     assert "network ran in PyTorch: Input 'input' has shape" in result.out
 
 
+@pytest.mark.parametrize(
+    ("flag", "is_suspect"), [("--valeu", True), ("--values", True), ("--value", False), ("--new", False)]
+)
+def test_a_misspelt_override_is_warned_of(bundle, caplog, flag, is_suspect):
+    bundle.write(ECHO)
+    result = bundle.run(flag, 2)
+    assert result.code == 0 and ("Did you mean --value?" in result.err + caplog.text) == is_suspect
+
+
 def test_it_says_when_nothing_was_hooked(bundle):
     bundle.write(ECHO)
     result = bundle.run("--trt", "network_def")
