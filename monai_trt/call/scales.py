@@ -22,6 +22,7 @@ Scales = dict[str, float]  # by "input.measure"
 _MOST_CHANNELS = 8  # that are images of their own, as the sequences of an MR study are; more are features
 _NARROW, _WIDE, _LEVELS = 1.25, 8.0, 32.0  # the factors by which a check vouches for inputs beyond its own
 _MOST_MISSES = 16
+_MOST_FEATURES, _PLANE_STEP = 2**26, 15  # beyond so many values, one plane in 15 tells their scale
 _SIZE = "size"
 _WITHOUT_KERNELS = (torch.uint16, torch.uint32, torch.uint64)
 
@@ -58,6 +59,9 @@ def _extremes(inputs: Mapping[str, Any]) -> dict[str, list[list[float]]]:
 def _queue(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach().float() if tensor.dtype in _WITHOUT_KERNELS else tensor.detach()
     first = 0 if tensor.ndim < 3 else 2 if tensor.ndim > 3 and tensor.shape[1] <= _MOST_CHANNELS else 1
+    is_activation = first == 1 and tensor.ndim > 3 and tensor.dtype in (torch.float16, torch.bfloat16)
+    if is_activation and tensor.shape[1:].numel() > _MOST_FEATURES:  # as one network hands it to the next
+        tensor = tensor[:, :, ::_PLANE_STEP]
     axes = list(range(first, tensor.ndim))
     with torch.autocast(tensor.device.type, enabled=False):
         return torch.stack([tensor.amin(axes), tensor.amax(axes)]).view(2, -1)

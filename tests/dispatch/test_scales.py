@@ -216,6 +216,16 @@ def test_nan_in_a_later_input_comes_out_as_in_pytorch(hook):
     torch.testing.assert_close(model(x), model.orig_forward(x), equal_nan=True, rtol=5e-3, atol=5e-3)
 
 
+@pytest.mark.parametrize(
+    ("channels", "dtype", "peak"), [(16, torch.float16, 2), (16, torch.float32, 99), (4, torch.float16, 99)]
+)
+def test_only_large_features_in_half_precision_are_sampled(monkeypatch, channels, dtype, peak):
+    monkeypatch.setattr("monai_trt.call.scales._MOST_FEATURES", 100)
+    x = torch.ones(1, channels, 40, 4, 4, dtype=dtype, device=DEVICE)
+    x[0, 3, 30, 2, 2], x[0, 3, 31, 2, 2] = 2, 99
+    assert measure({"x": x})["x.peak"] == peak
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_range_holds_what_has_passed_and_not_what_has_missed(seed):
     rng, verified = random.Random(seed), ScaleRange()
