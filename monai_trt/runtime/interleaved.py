@@ -75,7 +75,8 @@ class TorchStep:
         device = next(iter(inputs.values())).device
         self._constants = {name: tensor.to(device) for name, tensor in self._constants.items()}
         known = inputs | self._constants
-        return dict(zip(self._outputs, self._operator([known[name] for name in self._inputs], device), strict=True))
+        operands = [known[name].to(device) for name in self._inputs]  # ONNX Runtime leaves its results on the host
+        return dict(zip(self._outputs, self._operator(operands, device), strict=True))
 
     def layer_times(self, inputs: Tensors, profile: int) -> list[tuple[str, float]]:
         wait = torch.cuda.synchronize if next(iter(inputs.values())).is_cuda else lambda: None
