@@ -74,7 +74,7 @@ class Builder:
         runner, candidate = self._first_to_pass(candidates, attempt, miss)
         manifest = runner.plan.manifest
         if manifest.precision != self._precision:
-            self.log.warning(f"{self._precision} missed the tolerance, so this engine runs in {manifest.precision}.")
+            self.log.warning(f"{self._precision} {candidates.why_finer}, so this engine runs in {manifest.precision}.")
         checked = "not verified" if manifest.error is None else f"error {manifest.error:.1e}"
         self.log.info(f"Plan ready after {time.monotonic() - started:.1f} s, {checked}")
         if reference is None:

@@ -58,6 +58,7 @@ class Candidates:
         self._of = of = partial(Candidate.of, module)
         rewrites, precision = backend.target(asked).rewrites, Precision(asked)
         self.first = self._form = of(export, rewrites, earlier if earlier.name == asked else precision)
+        self.why_finer = "missed the tolerance"
         self._finer = None if earlier.name == asked else earlier
         self._repairs: Iterator[Precision] | None = None
         self._forms: list[Callable[[TrtCompileError], Candidate]] = []
@@ -80,7 +81,7 @@ class Candidates:
         """TensorRT may find only on loading an engine that it has no kernel for a layer in half precision."""
         if self._repairs or self._asked not in LOW:
             return None
-        self._repairs = iter(())
+        self._repairs, self.why_finer = iter(()), "did not run in the backend"
         return self._of(self._form.export, self._backend.target("tf32").rewrites, Precision("tf32"), "in tf32")
 
     def _repair(self, error: float) -> Precision | None:

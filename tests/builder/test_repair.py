@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from monai_trt import VerifyError, release
+from monai_trt import RunError, VerifyError, release
 from monai_trt.backends import choose_backend
 from monai_trt.builder import sensitivity
 from monai_trt.builder.agreement import relative_error
@@ -134,6 +134,25 @@ def test_a_rewrite_that_the_backend_gets_wrong_or_refuses_is_dropped(hook, monke
     with caplog.at_level("INFO", "monai_trt"):
         check(model := hook(Net()), rand())
     assert "without rewrites" in caplog.text and record(model).precision == "tf32"
+
+
+def test_halves_that_do_not_load_give_way_to_tf32(hook, monkeypatch, caplog):
+    backend = type(choose_backend("auto", DEVICE))
+    build, load = backend.build, backend.load
+
+    def build_floats(self, model, precision, *rest):
+        return b"halves" if precision == "fp16" else build(self, model, precision, *rest)
+
+    def load_floats(self, plan, *rest):
+        if plan == b"halves":
+            raise RunError("no kernel")
+        return load(self, plan, *rest)
+
+    monkeypatch.setattr(backend, "precision", lambda self, wanted: "fp16")
+    monkeypatch.setattr(backend, "build", build_floats)
+    monkeypatch.setattr(backend, "load", load_floats)
+    check(model := hook(Net()), rand(), _tolerance=5e-3)
+    assert "fp16 did not run in the backend" in caplog.text and record(model).precision == "tf32"
 
 
 @pytest.mark.parametrize(
