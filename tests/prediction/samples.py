@@ -113,6 +113,6 @@ def assert_as_monai(output, files):
             continue
         assert got[name][:352] == wanted[name][:352] and len(got[name]) == len(wanted[name])
         ours, theirs = (nib.Nifti1Image.from_bytes(side[name]).get_fdata() for side in (got, wanted))
-        assert np.ptp(theirs) and np.isclose(ours, theirs, atol=1e-4).mean() >= (
-            0.999 if DEVICE.type == "cpu" else 0.99
-        )
+        # A GPU's resampling leaves other voxels at exactly zero, which moves the mean that Invertd adds to labels.
+        within, share = (1e-4, 0.999) if DEVICE.type == "cpu" else (1e-2 * np.ptp(theirs), 0.99)
+        assert np.ptp(theirs) and np.isclose(ours, theirs, atol=within).mean() >= share, name

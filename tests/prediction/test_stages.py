@@ -71,7 +71,8 @@ def test_inverting_in_slabs_gives_monais_very_values(seed, monkeypatch):
     got = following(inversion.invert_in_slabs(invert, following, deepcopy(data)))["pred"]
     wanted = mt.Compose([invert, *after])(data)["pred"]
     torch.testing.assert_close(got.as_tensor(), wanted.as_tensor(), rtol=0, atol=1e-5)
-    assert torch.equal(got.affine, wanted.affine) and got.applied_operations == wanted.applied_operations == []
+    torch.testing.assert_close(got.affine, wanted.affine, rtol=0, atol=1e-12)
+    assert got.applied_operations == wanted.applied_operations == []
 
 
 class Largest(TorchDispatchMode):

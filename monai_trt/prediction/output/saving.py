@@ -14,13 +14,15 @@ import nibabel as nib
 import numpy as np
 import torch
 from isal import igzip
-from monai.data import FolderLayout, MetaTensor, NibabelWriter, to_affine_nd
-from monai.transforms import SaveImage, SaveImaged
-from monai.utils import ImageMetaKey, get_equivalent_dtype
+from monai.data import FolderLayout, ITKWriter, MetaTensor, NibabelWriter, to_affine_nd
+from monai.transforms import SaveImage, SaveImaged, SpatialResample
+from monai.utils import ImageMetaKey, MetaKeys, get_equivalent_dtype
 
 from monai_trt.prediction.scans import Scan
 
 Opener = Callable[[Path], AbstractContextManager[BinaryIO]]
+
+_MOST_PINNED = 2**29  # bytes of a result. Pinned memory fills 10 times as fast, but torch never gives it back
 
 
 def is_saver(step: Any) -> bool:
@@ -92,12 +94,30 @@ class Result:
 def take_results(step: SaveImaged, results: list[Result], data: dict[Any, Any]) -> dict[Any, Any]:
     """In the place of `step`, adds to `results` a copy of each image that it would save."""
     for key, meta_key, postfix in step.key_iterator(data, step.meta_keys, step.meta_key_postfix):
-        image = data[key]
+        image = _resampled(step.saver, data[key])
         meta = image.meta if isinstance(image, MetaTensor) else data.get(meta_key or f"{key}_{postfix}") or {}
         values = image.as_tensor() if isinstance(image, MetaTensor) else torch.as_tensor(image)
         narrow = values.to(torch.uint8)
         compact = narrow if torch.equal(narrow.to(values.dtype), values) else values
         order = [0, *range(values.ndim - 1, 0, -1)]
-        on_host = compact.detach().permute(order).contiguous().to("cpu", copy=True).permute(order)
+        on_host = _download(compact.detach().permute(order)).permute(order)
         results.append(Result(step.saver, MetaTensor(on_host, meta=deepcopy(meta)), values.dtype))
     return data
+
+
+def _resampled(saver: SaveImage, image: Any) -> Any:
+    """As the writer would, but on the image's device, whose rounding picks the nearest of two voxels."""
+    options: dict[str, Any] = dict(saver.meta_kwargs)
+    if not (
+        options.pop("resample") and saver.writers[0] in (NibabelWriter, ITKWriter) and isinstance(image, MetaTensor)
+    ):
+        return image
+    affine, size = image.meta.get(MetaKeys.ORIGINAL_AFFINE), image.meta.get(MetaKeys.SPATIAL_SHAPE, ())
+    if affine is None or (image.ndim, len(size)) != (4, 3):
+        return image
+    return SpatialResample(**options)(image, dst_affine=affine, spatial_size=size)
+
+
+def _download(tensor: torch.Tensor) -> torch.Tensor:
+    is_pinned = tensor.is_cuda and tensor.nbytes <= _MOST_PINNED
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=is_pinned).copy_(tensor)
