@@ -14,11 +14,13 @@ from typing import Any
 from tqdm import tqdm
 
 from monai_trt.bundle.failures import causes
+from monai_trt.cores import usable_cores
 from monai_trt.errors import TrtCompileError
 from monai_trt.prediction.output.files import Outputs
 from monai_trt.prediction.output.report import Record
 from monai_trt.prediction.scans import Scan
 from monai_trt.prediction.segmenter import Segmenter
+from monai_trt.prediction.stages.reading import has_non_finite
 from monai_trt.runs.distributed import shows_progress
 from monai_trt.runs.errors import JobError, first_line
 from monai_trt.runs.stopwatch import Stopwatch
@@ -40,8 +42,7 @@ class Conveyor:
 
     def run(self) -> None:
         """Fills in each scan's record. An interruption still waits for the results that are being written."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         ahead, behind = (max(min(cores // 2, most), 1) for most in (_MOST_READERS, _MOST_WRITERS))
         with ExitStack() as stack:
             stack.enter_context(self._bar)
@@ -67,6 +68,9 @@ class Conveyor:
                 return None
             self._outputs.check_replaceable(scan)
             data = self._segmenter.reader.read(scan)
+            if has_non_finite(data[self._segmenter.reader.key]):
+                effect = "They spoil its labels unless the bundle replaces them, as SignalFillEmptyd does"
+                self._say(logging.WARNING, f"{record.input} holds NaNs or infinities. {effect}")
             record.seconds["read"] = time.perf_counter() - started
             return stamp, data
         return None

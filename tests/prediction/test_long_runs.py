@@ -11,6 +11,8 @@ import weakref
 from functools import partial
 from pathlib import Path
 
+import nibabel as nib
+import numpy as np
 import pytest
 
 from monai_trt import predict
@@ -21,7 +23,7 @@ from monai_trt.prediction.segmenter import Segmenter
 from monai_trt.prediction.stages.reading import Reader
 from monai_trt.runs.claim import claim
 from tests.bundle.conftest import DIFFUSION
-from tests.prediction.samples import ARGMAX, LOAD, config, contents, save, step, write_scan, write_series
+from tests.prediction.samples import ARGMAX, LOAD, config, contents, save, step, tissue, write_scan, write_series
 
 IN_A_HANDLER = {"_target_": "PostProcessing", "transform": ARGMAX}
 A = Path("out/a/a_trans.nii.gz")
@@ -49,6 +51,15 @@ def test_the_example_needs_no_download(bundle):
     result = bundle.cli("predict", Path(__file__).parents[2] / "configs/segmentation.json", *flags)
     assert result.code == 0 and "of the voxels are equal" in result.err
     assert sorted(contents("out")) == ["a_seg.nii.gz", "a_seg_preview.png"]
+
+
+def test_a_scan_with_a_nan_is_named(run):
+    voxels = tissue().astype(np.float32)
+    nib.save(nib.Nifti1Image(voxels, np.eye(4)), "in/b.nii.gz")
+    voxels[5, 5, 5] = np.nan
+    nib.save(nib.Nifti1Image(voxels, np.eye(4)), "in/c.nii.gz")
+    result = run()
+    assert result.code == 0 and re.findall(r"(\w)\.nii\.gz holds NaNs", result.err) == ["c"]
 
 
 def test_each_bad_scan_is_named_and_the_rest_go_on(run):

@@ -54,6 +54,10 @@ class Reader:
         return data | {self.key: image}
 
 
+def has_non_finite(image: Any) -> bool:
+    return isinstance(image, torch.Tensor) and image.is_floating_point() and not image.sum().isfinite()
+
+
 class _FastNifti(NibabelReader):
     """Unpacks with ISA-L, checks the file's checksum, and keeps the voxels in the file's order."""
 
