@@ -83,6 +83,8 @@ class KnownValues(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = args, kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # as in torch.cond, where torch 2.11 cannot trace the rest
+            return func(*args, **given[1])
         if func is Tensor.__getitem__ and _is_a_mask(mask := args[1]) and self._is_known(mask):
             places = self._log.ask(self._twin(mask), lambda real: real.nonzero().T.tolist())
             return args[0][tuple(torch.tensor(each, dtype=torch.int64, device=mask.device) for each in places)]

@@ -14,7 +14,6 @@ from typing import Any
 from tqdm import tqdm
 
 from monai_trt.bundle.failures import causes
-from monai_trt.cores import usable_cores
 from monai_trt.errors import TrtCompileError
 from monai_trt.prediction.output.files import Outputs
 from monai_trt.prediction.output.report import Record
@@ -42,7 +41,8 @@ class Conveyor:
 
     def run(self) -> None:
         """Fills in each scan's record. An interruption still waits for the results that are being written."""
-        cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         ahead, behind = (max(min(cores // 2, most), 1) for most in (_MOST_READERS, _MOST_WRITERS))
         with ExitStack() as stack:
             stack.enter_context(self._bar)

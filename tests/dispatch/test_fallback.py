@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from monai_trt import BuildError, ExportError, TrtCompileError, prepare, status, uncompile
+from monai_trt import ExportError, TrtCompileError, prepare, status, uncompile
 from monai_trt.backends import choose_backend
 from monai_trt.dispatch.parts import parts_of
 from tests.helpers import DEVICE, Net, assert_same, check, needs_gpu, rand, record, unhooked, warnings_in
@@ -113,10 +113,8 @@ def test_prepare_needs_a_hook():
 
 
 @needs_gpu
-def test_an_op_that_tensorrt_lacks(hook):
+def test_an_op_that_tensorrt_lacks_needs_no_fallback(hook):
     def forward(self, x):
         return self.linear(x) * torch.linalg.det(x)
 
-    with pytest.raises(BuildError, match=r"(?s)TensorRT's log.*Det"):
-        hook(Chain(forward))(rand(4, 4))
-    check(hook(Chain(forward), fallback=True), rand(4, 4), _engines=3)
+    check(hook(Chain(forward)), rand(4, 4))

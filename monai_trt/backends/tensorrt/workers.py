@@ -1,12 +1,12 @@
 """Threads that compile kernels, build engines and load them, side by side."""
 
+import os
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
 
-from monai_trt.cores import usable_cores
 from monai_trt.export.silence import silence_this_thread
 from monai_trt.runtime.cuda.device import on_device
 
@@ -16,7 +16,8 @@ _MOST_THREADS = 16
 @contextmanager
 def workers(device: torch.device) -> Iterator[Executor]:
     """After an error or Ctrl-C, only the jobs that have begun are waited for."""
-    threads = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), initializer=_start, initargs=(device,))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = ThreadPoolExecutor(min(cores, _MOST_THREADS), initializer=_start, initargs=(device,))
     try:
         yield threads
     finally:

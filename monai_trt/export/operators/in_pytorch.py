@@ -15,6 +15,7 @@ from monai_trt.graph.torch_operator import make_step
 from monai_trt.torch_internals import schema_of, tree_leaves
 
 _PLACEMENT = ("device", "layout", "memory_format", "pin_memory")  # a step's tensors are dense, on the engine's device
+_SLICE = torch.ops.aten.slice.Tensor
 
 
 def dispatch(lacks: Callable[[ir.Node], bool], usual: Any, node: fx.Node, registry: Any) -> tuple[Any, str]:
@@ -40,12 +41,19 @@ def _translated(node: fx.Node, translate: Any, lacks: Callable[[ir.Node], bool],
         pass
     else:
         # A backend without NonZero has no tensors whose sizes depend on values.
-        ragged = [ir.node("NonZero", [])] if free_unbacked_symbols(_values(node)) else []
+        ragged = [ir.node("NonZero", [])] if _is_ragged(node) else []
         if not any(map(lacks, [*ragged, *_inlined(recorder.nodes, recorder.functions)])):
             return results
     values = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, ir.Value)]
     recorder.nodes.append(step := _step(node, values))
     return step.outputs[0] if isinstance(node.meta["val"], torch.Tensor) else list(step.outputs)
+
+
+def _is_ragged(node: fx.Node) -> bool:
+    """torch 2.11 also takes a slice's length for unknown, though it follows from sizes."""
+    if not free_unbacked_symbols(_values(node)):
+        return False
+    return {each.target for each in node.graph.nodes if each.meta.get("unbacked_bindings")} != {_SLICE}
 
 
 def _inlined(nodes: Any, functions: dict[Any, Any]) -> Iterator[ir.Node]:
