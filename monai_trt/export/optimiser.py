@@ -8,7 +8,7 @@ Its own optimiser also runs these, which do not:
 - Two slices become one split, which cuts an odd size elsewhere.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -17,6 +17,7 @@ from onnxscript.rewriter import pattern
 from onnxscript.rewriter.rules import common
 
 _ROUNDS = 2  # a rule may leave something to fold, and folding something for a rule
+_TO_THE_END = 2**63 - 1
 
 
 def optimise(model: ir.Model) -> None:
@@ -47,7 +48,33 @@ def _neutral(op_type: str, number: int) -> pattern.RewriteRule:
     return pattern.RewriteRule(operation, lambda op, x: op.Identity(x))
 
 
+def _pooling_single_voxels(op_type: str) -> pattern.RewriteRule:
+    """As in a ResNet's shortcut A. TensorRT-RTX builds that in 3D, and then cannot load it."""
+
+    def pooling(op: Any, x: Any) -> Any:
+        return getattr(op, op_type)(x, _outputs=["pooled"])
+
+    def is_subsampling(_: Any, x: Any, pooled: ir.Value) -> bool:
+        attributes = _attributes_of(pooled)
+        return set(attributes.get_ints("kernel_shape", ())) == {1} and not any(attributes.get_ints("pads", ()))
+
+    def subsampling(op: Any, x: Any, pooled: ir.Value) -> Any:
+        attributes = _attributes_of(pooled)
+        axes = range(2, 2 + len(attributes.get_ints("kernel_shape", ())))
+        steps = attributes.get_ints("strides", [1] * len(axes))
+        bounds = [0] * len(axes), [_TO_THE_END] * len(axes)
+        return op.Slice(x, *(op.Constant(value_ints=list(each)) for each in (*bounds, axes, steps)))
+
+    return pattern.RewriteRule(pooling, subsampling, is_subsampling)
+
+
+def _attributes_of(value: ir.Value) -> Any:
+    return cast(ir.Node, value.producer()).attributes
+
+
 _EXACT_RULES = [
+    _pooling_single_voxels("AveragePool"),
+    _pooling_single_voxels("MaxPool"),
     _neutral("Add", 0),
     _neutral("Mul", 1),
     _neutral("Sub", 0),

@@ -81,6 +81,15 @@ def test_averages_over_windows_of_random_sizes(hook):
     check(hook(Formulas(formulas), verify=False), rand(1, 2, 13, 13, 13), rand(1, 2, 13, 13, 13))
 
 
+@pytest.mark.parametrize("pool", [F.avg_pool3d, F.max_pool3d])
+def test_pooling_single_voxels_is_a_slice(hook, pool):
+    settings = [{"stride": stride, "ceil_mode": up} for stride in (1, 2, (3, 1, 4)) for up in (False, True)]
+    formulas = {str(each): lambda x, y, each=each: pool(x + y, 1, **each) for each in settings}
+    inputs = {name: rand(2, 4, 5, 6, 7) for name in "xy"}
+    check(hook(Formulas(formulas)), *inputs.values())
+    assert not any("Pool" in node.op_type for node in export(Formulas(formulas), inputs, "fp16")[0].model.graph)
+
+
 def _around_a_median(self, x, y):
     early = self.linear(y).sin()
     middle = early.median(1, keepdim=True).values + self.linear(x)
