@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
+
+import torch
 
 from monai_trt.builder.builder import Builder
 from monai_trt.cache.graphs import GraphRecord, KeptGraph
@@ -10,9 +12,9 @@ from monai_trt.cache.recording import Recording
 from monai_trt.cache.sources import Namespaces
 from monai_trt.call import tree
 from monai_trt.call.signature import Call
-from monai_trt.dispatch.snapshot import Inventory
+from monai_trt.dispatch.snapshot import Changed, Inventory
 from monai_trt.dispatch.witness import Witness
-from monai_trt.errors import ToleranceError, VerifyError
+from monai_trt.errors import NeedsPyTorch, ToleranceError, VerifyError
 from monai_trt.runtime.runner import Runner
 
 
@@ -36,6 +38,8 @@ class Workshop:
         if kept:
             witness = Witness(self.inventory, self.namespaces, kept.record.manifest.reads, kept.record.manifest.sources)
         else:
+            if probed().converts:
+                self._let_it_convert(call)
             witness = Witness.of_trace(
                 self.inventory, self.namespaces, recording, [*tree.keys_of(traced.notes), *traced.caches]
             )
@@ -61,3 +65,12 @@ class Workshop:
         return Product(
             runner, KeptGraph(record, export.model, runner.engine.new_runtime_cache() or inherited), is_refit
         )
+
+    def _let_it_convert(self, call: Call) -> NoReturn:
+        """A plan is for the module as its first call in PyTorch leaves it."""
+        if not call.is_real():
+            raise NeedsPyTorch("Its first call converts an attribute. That call is left to PyTorch.")
+        args, kwargs = call.arguments(call.copies())
+        with torch.no_grad(), call.autocast():
+            self.builder.referee.forward(*args, **kwargs)
+        raise Changed

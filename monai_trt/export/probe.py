@@ -31,6 +31,7 @@ class Probe:
     notes: tree.Branch
     caches: tuple[str, ...]
     remembers: bool  # in notes or caches
+    converts: bool  # attributes, once
     outputs: tuple[Output, ...]  # the returned and noted tensors, then the inputs that forward() wrote into
     steering: frozenset[int]  # the floats that cannot be engine inputs
     returns_views: bool  # of its inputs, or of each other
@@ -88,7 +89,7 @@ def _run(module: nn.Module, call: Call, recording: Recorder, gradients: bool, ke
         raise _refusal(module, effect.text)
     if changed and kept is None:
         return changed[0]
-    noted, caches = kept or Remembered()
+    noted, caches, converts = kept or Remembered()
 
     flatten = tree.Flattener()
     returns = _storable(flatten, result, f"forward() of {type(module).__name__} returns")
@@ -101,7 +102,7 @@ def _run(module: nn.Module, call: Call, recording: Recorder, gradients: bool, ke
     returned = [without_metadata(tensor).untyped_storage() for tensor in flatten.leaves]
     views = len(given.keys() | set(map(id, returned))) < len(given) + len(returned)
     sites = decisions.behind([tensor for tensor, _ in tensors])
-    return Probe(returns, notes, caches, bool(changed), outputs, frozenset(steering), views, sites)
+    return Probe(returns, notes, caches, bool(changed), converts, outputs, frozenset(steering), views, sites)
 
 
 def _storable(flatten: tree.Flattener, value: Any, subject: str) -> Any:

@@ -3,6 +3,7 @@
 import functools
 from typing import ClassVar
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -58,6 +59,48 @@ def test_a_cache_keeps_in_step_with_pytorchs_also_when_plans_are_loaded(hook, fo
             with torch.no_grad():
                 assert_same(model(x := rand(batch, 4)), twin(x))
         assert record(model).engine_calls == 4
+
+
+def _converts_each_time(self, x):
+    self.table = torch.as_tensor(self.table).to(x)
+    return self.linear(x) * self.table
+
+
+def _converts_once(self, x):
+    if getattr(self.table, "dtype", None) != x.dtype:
+        self.table = torch.as_tensor(self.table).to(x)
+    return self.linear(x) * self.table
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("forward", [_converts_each_time, _converts_once])
+@pytest.mark.parametrize("kind", [torch.from_numpy, np.asarray, np.ndarray.tolist], ids=["tensor", "array", "list"])
+def test_a_converted_attribute_still_tells_plans_apart(hook, forward, kind, verify):
+    fresh, x = Net(forward).to(DEVICE), rand()
+    for value, builds in ((1.0, 1), (2.0, 1), (1.0, 0)):
+        model, twin = unhooked(fresh), unhooked(fresh)
+        model.table = twin.table = kind(value + np.arange(4.0))
+        with torch.no_grad():
+            assert_same(hook(model, verify=verify)(x), twin(x))
+        assert (record(model).builds, record(model).engine_calls) == (builds, 1)
+    model.table = twin.table = 3 * twin.table
+    with torch.no_grad():
+        assert_same(model(x), twin(x))
+    assert record(model).engine_calls == 2
+
+
+def _parses_its_gain(self, x):
+    if isinstance(self.gain, str):
+        self.gain = float(self.gain)
+    return self.linear(x) * self.gain
+
+
+def test_so_does_a_converted_number(hook):
+    fresh, x = Net(_parses_its_gain).to(DEVICE), rand()
+    for gain in (2, 3):
+        (model := unhooked(fresh)).gain = str(gain)
+        assert_same(hook(model, verify=False)(x), gain * fresh.linear(x))
+        assert record(model).engine_calls == 1
 
 
 def test_features_that_are_stored_outside_the_module_are_refused(hook):

@@ -22,6 +22,7 @@ class Provenance(TorchDispatchMode):
         super().__init__()
         self._labels: dict[int, Hashable] = {}  # by storage
         self._from_inputs: set[int] = set()
+        self._read: set[int] = set()
 
     def begin(self, inputs: list[Any]) -> None:
         """A new call. What earlier inputs gave is unlike anything that these give."""
@@ -42,10 +43,14 @@ class Provenance(TorchDispatchMode):
     def is_from_inputs(self, tensor: torch.Tensor) -> bool:
         return storage_id(tensor) in self._from_inputs
 
+    def was_read(self, tensor: torch.Tensor) -> bool:
+        return storage_id(tensor) in self._read
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
         operands = tree_leaves((args, kwargs))
         origin, read = hash((func, *map(self.label, operands))), _storages(operands)
+        self._read.update(read)
         made = [storage for storage in _storages(tree_leaves(result)) if storage not in read]
         is_from_inputs = not self._from_inputs.isdisjoint(read)
         for index, storage in enumerate([*made, *_storages(written_by(func, arguments_of(func, args, kwargs)))]):

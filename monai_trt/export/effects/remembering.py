@@ -1,12 +1,13 @@
 """Tells what a forward() that changes attributes does with them.
 
 A cache is filled once, and the result is the same with it as without. An engine needs none. A note, such as a last
-loss, is assigned by each call and never read. An engine returns it. All else is state, which an engine cannot have.
+loss, is assigned by each call and never read. An engine returns it. A conversion replaces a value by itself on another
+device or in another type, after which it is a weight like any other. All else is state, which an engine cannot have.
 """
 
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from monai_trt.call import tree
 from monai_trt.call.patches import patched_here
@@ -24,6 +25,7 @@ class Remembered(NamedTuple):
 
     notes: tuple[str, ...] = ()
     caches: tuple[str, ...] = ()
+    converts: bool = False
 
 
 @leaving_no_fakes()
@@ -55,6 +57,8 @@ def find_remembered(module: nn.Module, call: Call) -> Remembered | None:
             with patched_here(nn.Module, "__setattr__", noting):
                 if outcome() != first:
                     return None
+            if _converts(before, after, provenance):
+                return Remembered(converts=True)
             changed = before.attributes_changed_in(after)
             is_assigned = {
                 f"{path}.{name}".removeprefix("."): (id(owner), name) in assigned
@@ -70,3 +74,17 @@ def find_remembered(module: nn.Module, call: Call) -> Remembered | None:
             return Remembered(notes, caches) if not notes or outcome() == first else None
         except Exception:  # only state lets a later run fail where the first did not
             return None
+
+
+def _converts(before: Contents, after: Contents, provenance: Provenance) -> bool:
+    """Whether an earlier value may live on in a new tensor. No plan's key would hold it, if that passed for a cache."""
+    replaced = (tensor for path, tensor in before.tensors.items() if after.tensors.get(path) is not tensor)
+    retyped = (
+        new
+        for holder in before.members.keys() & after.members.keys()
+        for name, old in before.members[holder].attributes.items()
+        if old is not None and type(new := after.members[holder].attributes.get(name, old)) is not type(old)
+    )
+    return any(map(provenance.was_read, replaced)) or any(
+        not (isinstance(new, Tensor) and provenance.is_from_inputs(without_metadata(new))) for new in retyped
+    )
