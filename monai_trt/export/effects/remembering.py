@@ -77,7 +77,7 @@ def find_remembered(module: nn.Module, call: Call) -> Remembered | None:
 
 
 def _converts(before: Contents, after: Contents, provenance: Provenance) -> bool:
-    """Whether an earlier value may live on in a new tensor. No plan's key would hold it, if that passed for a cache."""
+    """Whether an earlier value may live on in a new one. No plan's key would hold it, if that passed for a cache."""
     replaced = (tensor for path, tensor in before.tensors.items() if after.tensors.get(path) is not tensor)
     retyped = (
         new

@@ -22,7 +22,7 @@ from monai_trt.prediction.scans import Scan
 
 Opener = Callable[[Path], AbstractContextManager[BinaryIO]]
 
-_MOST_PINNED = 2**29  # bytes of a result. Pinned memory fills 10 times as fast, but torch never gives it back
+_MOST_PINNED = 2**29  # bytes of a result. Pinned memory fills far sooner, but torch never gives it back
 
 
 def is_saver(step: Any) -> bool:
