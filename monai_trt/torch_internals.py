@@ -61,6 +61,7 @@ class Internal(Enum):
     FX_PATCH_METHOD = "torch.fx._symbolic_trace:_Patcher.patch_method"
     FX_TRACE = "torch.fx:Tracer.trace"
     FX_TRACING_FLAG = "torch.fx._symbolic_trace:_is_fx_tracing_flag"
+    LIST_TRANSLATIONS = "torch.onnx._internal._lazy_import:onnxscript_apis.get_torchlib_ops"
     MARK_AS_EXPORTING = "torch.export._trace:_compiling_state_context"
     MATCH_TRANSLATION = "torch.onnx._internal.exporter._dispatching:get_matching_overload"
     MUTE_SET_RNG_STATE = "torch._functorch.aot_autograd:patch"

@@ -9,7 +9,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -52,6 +52,7 @@ def _stand_ins(patches: ExitStack) -> dict[Internal, Callable[..., Any]]:
         Internal.MARK_AS_EXPORTING: lambda _: as_if_exported(),
         # Its decorator tells all threads that they are being exported.
         Internal.EXPORT_TO_ONNX: lambda original, *args, **kwargs: inspect.unwrap(original)(*args, **kwargs),
+        Internal.LIST_TRANSLATIONS: _once,  # which parses hundreds of sources for each export
         Internal.MATCH_TRANSLATION: _ours_first,
         Internal.OVERRIDE_BUILTINS: _override_builtins,
         Internal.DISABLE_BACKENDS: _disable_backends,
@@ -60,6 +61,11 @@ def _stand_ins(patches: ExitStack) -> dict[Internal, Callable[..., Any]]:
         # Only the buffers of the outermost module are watched, and ours has none.
         Internal.WATCH_BUFFERS: lambda *_: RemovableHandle(OrderedDict()),
     }
+
+
+@cache
+def _once(original: Any) -> Any:
+    return original()
 
 
 def _ours_first(original: Any, node: Any, overloads: Any) -> Any:
