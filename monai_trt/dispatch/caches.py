@@ -3,11 +3,10 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import nn
 
 from monai_trt.call.signature import Call
-from monai_trt.model.eager import bypass_hooks
+from monai_trt.model.eager import let_it_remember
 from monai_trt.model.notes import read_notes, write_notes
 from monai_trt.runtime.engine import Engine
 from monai_trt.runtime.runner import Runner
@@ -23,8 +22,6 @@ class Caches:
         if not (names := runner.plan.manifest.caches):
             return
         if runner.engine not in self._filled:
-            args, kwargs = call.arguments(call.copies())
-            with torch.no_grad(), bypass_hooks():
-                self._forward(*args, **kwargs)
+            let_it_remember(self._forward, call)
             self._filled[runner.engine] = read_notes(self._module, names)
         write_notes(self._module, self._filled[runner.engine])

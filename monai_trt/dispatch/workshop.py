@@ -4,8 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple, NoReturn
 
-import torch
-
 from monai_trt.builder.builder import Builder
 from monai_trt.cache.graphs import GraphRecord, KeptGraph
 from monai_trt.cache.recording import Recording
@@ -15,6 +13,7 @@ from monai_trt.call.signature import Call
 from monai_trt.dispatch.snapshot import Changed, Inventory
 from monai_trt.dispatch.witness import Witness
 from monai_trt.errors import NeedsPyTorch, ToleranceError, VerifyError
+from monai_trt.model.eager import let_it_remember
 from monai_trt.runtime.runner import Runner
 
 
@@ -70,7 +69,5 @@ class Workshop:
         """A plan is for the module as its first call in PyTorch leaves it."""
         if not call.is_real():
             raise NeedsPyTorch("Its first call converts an attribute. That call is left to PyTorch.")
-        args, kwargs = call.arguments(call.copies())
-        with torch.no_grad(), call.autocast():
-            self.builder.referee.forward(*args, **kwargs)
+        let_it_remember(self.builder.referee.forward, call)
         raise Changed

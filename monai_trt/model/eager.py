@@ -1,7 +1,7 @@
-"""Runs PyTorch on our own behalf, with no trace left in the caller's tensors, module or random state."""
+"""Runs PyTorch on our own behalf, by default with no trace left in the caller's tensors, module or random state."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,6 +31,13 @@ def bypass_hooks() -> Iterator[None]:
         yield
     finally:
         _state.bypassed = before
+
+
+def let_it_remember(forward: Callable[..., Any], call: Call) -> None:
+    """The one run that is meant to leave a trace: forward() fills its module's caches and converts its attributes."""
+    args, kwargs = call.arguments(call.copies())
+    with torch.no_grad(), bypass_hooks(), call.autocast():
+        forward(*args, **kwargs)
 
 
 def rehearse(replica: nn.Module, call: Call) -> Any:
