@@ -123,6 +123,8 @@ class Hook:
         if self._training.needs_pytorch():
             self._pool.make_way_for_training()
             raise NeedsPyTorch("It is being trained. Calls under torch.no_grad() use an engine.")
+        if self._caches.were_changed():
+            self._pool.drop(lambda plan: bool(plan.manifest.caches))
         return self._pool.answer(args, kwargs)
 
     def _run_engine(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

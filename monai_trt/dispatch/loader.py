@@ -132,7 +132,7 @@ class Loader:
 
     def _kept(self, call: Call, inventory: Inventory) -> KeptGraph | None:
         def fits(record: GraphRecord) -> bool:
-            is_same = inventory.architecture(record.manifest.reads, record.built_in) == record.architecture
+            is_same = inventory.architecture(record.manifest, record.built_in) == record.architecture
             return (
                 is_same
                 and record.manifest.conditions.admit(call)

@@ -77,10 +77,14 @@ class Pool:
             self._prepared = self._plans()
             self.shelf.keep(lambda _: False)
 
+    def drop(self, is_stale: Callable[[Plan], bool]) -> None:
+        self.shelf.keep(lambda runner: not is_stale(runner.plan))
+        self._prepared = [plan for plan in self._prepared if not is_stale(plan)]
+
     def make_way_for_training(self) -> None:
         note_training()
         if self.shelf.runners and (snapshot := self._snapshot) and not snapshot.weights.is_current():
-            self._drop(lambda plan: self._folds.are_passed(plan.assumptions.weights))
+            self.drop(lambda plan: self._folds.are_passed(plan.assumptions.weights))
 
     def _answer_at_once(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer | None:
         """Starts the likely engine, and checks while it runs. If a check fails, nobody sees its outputs."""
@@ -153,13 +157,9 @@ class Pool:
     def _adopt(self, snapshot: Snapshot) -> Snapshot:
         self._folds.meet({each.weights for each in snapshot.same_weights})
         passed = {each for each in snapshot.assumed - snapshot.same_weights if self._folds.are_passed(each.weights)}
-        self._drop(lambda plan: plan.assumptions in passed)
+        self.drop(lambda plan: plan.assumptions in passed)
         self._snapshot = snapshot
         return snapshot
-
-    def _drop(self, is_stale: Callable[[Plan], bool]) -> None:
-        self.shelf.keep(lambda runner: not is_stale(runner.plan))
-        self._prepared = [plan for plan in self._prepared if not is_stale(plan)]
 
     def _covering(self, call: Call, scales: Scales, snapshot: Snapshot) -> Runner | None:
         """The fastest that is verified for these scales."""

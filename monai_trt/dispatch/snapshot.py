@@ -1,7 +1,8 @@
 """A module at one moment: which plans are right for it, and a cheap way to tell that it is still the same."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from operator import itemgetter
 
@@ -12,6 +13,7 @@ from monai_trt.cache.sources import Namespaces, Sources, is_variable
 from monai_trt.call.signature import device_of
 from monai_trt.model.contents import Contents
 from monai_trt.model.hashing import hashes_of
+from monai_trt.model.notes import owner_of
 from monai_trt.model.own_hooks import are_foreign
 from monai_trt.model.reads import EVERYTHING, STRUCTURE, Reads
 from monai_trt.model.replica import replica_of
@@ -109,8 +111,12 @@ class Inventory:
         variables = {source: digest for source, digest in sources.items() if is_variable(source)}
         return Assumptions(reads, view.outline_digest, view.weights_digest(self.weights.hash_of), variables)
 
-    def architecture(self, reads: Reads, built_in: frozenset[str]) -> str:
-        """A digest of what `reads` covers, without the values that a kept graph takes as inputs."""
+    def paths_of(self, attributes: Iterable[str]) -> frozenset[str]:
+        return frozenset(self.contents.path_of(*owner_of(self.contents.root, name)) for name in attributes)
+
+    def architecture(self, manifest: Manifest, built_in: frozenset[str]) -> str:
+        """A digest of what the trace met, in caches too, without the values that a kept graph takes as inputs."""
+        reads = replace(manifest.reads, written=manifest.reads.written - self.paths_of(manifest.caches))
         weights = registered(self.contents.root)
         inputs = set(map(id, weights.values())) - {id(weights.get(name)) for name in built_in}
         return self.view(reads).digest(lambda tensor: b"" if id(tensor) in inputs else self.weights.hash_of(tensor))

@@ -10,7 +10,6 @@ from monai_trt.cache.sources import Namespaces, Sources, is_variable
 from monai_trt.dispatch.snapshot import Changed, Inventory, Snapshot
 from monai_trt.errors import ExportError
 from monai_trt.model.contents import Contents
-from monai_trt.model.notes import owner_of
 from monai_trt.model.reads import Reads
 from monai_trt.plan.plan import Assumptions
 from monai_trt.torch_internals import FakeTensor, tree_leaves
@@ -28,10 +27,11 @@ class Witness:
     def of_trace(
         cls, inventory: Inventory, namespaces: Namespaces, recording: Recording, remembered: list[str]
     ) -> "Witness":
-        written = frozenset(inventory.contents.path_of(*owner_of(inventory.contents.root, name)) for name in remembered)
-        sources = Sources(inventory.view(reads := Reads(frozenset(recording.names), written)), namespaces)
+        reads = Reads(frozenset(recording.names), inventory.paths_of(remembered))
+        sources = Sources(inventory.view(reads), namespaces)
         used = sources.used_by(recording)
-        if leaks := [name for name in used if is_variable(name) and _drop_fakes(sources.variable(name))]:
+        variables = {name: sources.variable(name) for name in used if is_variable(name)}
+        if leaks := [name for name, each in (variables | _class_variables(inventory)).items() if _drop_fakes(each)]:
             name = re.findall(r"\w+", leaks[0])[-1]
             raise ExportError(
                 f"forward() stores a tensor in the variable {name!r}, "
@@ -63,6 +63,16 @@ class Witness:
         yield
         for source in self._sources.changed(before):
             del self.digests[source]
+
+
+def _class_variables(inventory: Inventory) -> dict[str, Contents]:
+    classes = {base for each in inventory.contents.modules for base in type(each).__mro__}
+    return {
+        f"{owner.__qualname__}.{name}": Contents(value)
+        for owner in classes
+        for name, value in vars(owner).items()
+        if isinstance(value, dict | list) and not name.startswith("__")
+    }
 
 
 def _drop_fakes(variable: Contents) -> bool:

@@ -58,7 +58,7 @@ class Workshop:
         runner = replace(runner, plan=replace(runner.plan, assumptions=assumed))
 
         export, is_refit = candidate.export, kept is not None and candidate.export.model is kept.model
-        architecture = self.inventory.architecture(witness.reads, export.built_in)
+        architecture = self.inventory.architecture(runner.plan.manifest, export.built_in)
         record = GraphRecord(runner.plan.manifest, candidate.precision, export.built_in, architecture)
         inherited = kept.runtime_cache if kept and is_refit else None
         return Product(

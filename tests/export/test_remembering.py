@@ -1,6 +1,8 @@
 """A forward() that changes attributes: caches and notes get engines, and state is refused."""
 
 import functools
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
@@ -61,6 +63,91 @@ def test_a_cache_keeps_in_step_with_pytorchs_also_when_plans_are_loaded(hook, fo
         assert record(model).engine_calls == 4
 
 
+def _has_a_default(self, x):
+    if self.gain is None:
+        self.gain = len(x) ** -0.5
+    return self.linear(x) * self.gain
+
+
+def _shrinks_to_fit(self, x):
+    if self.gain > len(x):
+        self.gain = len(x)
+    return self.linear(x) * self.gain
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize(("forward", "first"), [(_has_a_default, None), (_shrinks_to_fit, 7)])
+def test_a_value_that_the_user_puts_into_a_cache_counts(hook, forward, first, verify):
+    fresh, x = Net(forward).to(DEVICE), rand(3, 4)
+    for gains in ((first, 2, first), (1,)):  # the second model meets the first one's kept graphs
+        model, twin = hook(unhooked(fresh), verify=verify), unhooked(fresh)
+        for gain in gains:
+            model.gain = twin.gain = gain
+            for _ in range(2):
+                with torch.no_grad():
+                    assert_same(model(x), twin(x))
+            assert model.gain == twin.gain
+        assert (record(model).builds, record(model).engine_calls) == (len(set(gains)), 2 * len(gains))
+
+
+def _fills_a_helper(self, x):
+    if self.helper.gain is None:
+        self.helper.gain = len(x) ** -0.5
+    self.helper.ramp = torch.arange(4, device=x.device)
+    return self.linear(x) * self.helper.gain + self.helper.ramp
+
+
+def _fills_a_dict(self, x):
+    return self.linear(x) * self.shelf.setdefault("gain", 0.5)
+
+
+def _fills_a_tensor(self, x):
+    if self.memory is None:
+        self.memory = torch.ones(4, device=x.device)
+    return self.linear(x) * self.memory
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize(
+    ("forward", "change"),
+    [
+        (_fills_a_helper, lambda model: setattr(model.helper, "gain", 5.0)),
+        (_fills_a_dict, lambda model: model.shelf.update(gain=5.0)),
+        (_fills_a_tensor, lambda model: model.memory.mul_(5)),
+    ],
+)
+def test_so_does_a_change_inside_a_cache(hook, forward, change, verify):
+    fresh = Net(forward).to(DEVICE)
+    fresh.helper, fresh.shelf, fresh.memory = SimpleNamespace(gain=None), {}, None
+    model, twin = hook(unhooked(fresh), verify=verify), unhooked(fresh)
+    for step, batch in enumerate((3, 2, 3, 3, 2)):
+        if step == 3:
+            change(model), change(twin)
+        with torch.no_grad():
+            assert_same(model(x := rand(batch, 4)), twin(x))
+    assert (record(model).builds, record(model).engine_calls) == (4, 5)
+
+
+def _caches_its_weights(self, x):
+    if self.memory is None:
+        self.memory = self.linear.bias.exp()
+    return self.linear(x) * self.memory
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_cache_of_weights_is_as_fresh_or_stale_as_pytorchs(hook, verify):
+    fresh, x = Net(_caches_its_weights).to(DEVICE), rand()
+    fresh.memory = None
+    model, twin = hook(unhooked(fresh), verify=verify), unhooked(fresh)
+    for is_cleared in (True, False, True):
+        with torch.no_grad():
+            for each in (model, twin):
+                each.linear.bias.add_(1)
+                each.memory = None if is_cleared else each.memory
+            assert_same(model(x), twin(x))
+    assert (record(model).engine_calls, record(model).refits) == (3, 1)
+
+
 def _converts_each_time(self, x):
     self.table = torch.as_tensor(self.table).to(x)
     return self.linear(x) * self.table
@@ -110,6 +197,19 @@ def test_features_that_are_stored_outside_the_module_are_refused(hook):
     assert features == ["mine"]
 
 
+def test_so_are_those_in_a_class_which_stays_usable(hook):
+    class Shared(Net):
+        gains: ClassVar = {}
+
+        def forward(self, x):
+            return x * self.gains.setdefault(len(x), self.linear.bias.exp())
+
+    with pytest.raises(ExportError, match="stores a tensor in the variable 'gains'"):
+        (model := hook(Shared()))(x := rand())
+    assert Shared.gains == {}
+    assert_same(model.orig_forward(x), x * model.linear.bias.exp())
+
+
 def _sinusoid(length, device):
     table = torch.zeros(length, 4, device=device)
     table[:, ::2] = torch.arange(length, device=device)[:, None].sin()
@@ -136,6 +236,12 @@ def test_caches_outside_the_module_hold_real_tensors(hook):
     assert_same((remembered(3, DEVICE), tables[2]), (_sinusoid(3, DEVICE), _sinusoid(2, DEVICE) + 1))
 
 
+@dataclass
+class Last:
+    features: torch.Tensor
+    count: int
+
+
 def _takes_notes(self, x):
     y = self.linear(x)
     self.linear.penalty, self.seen = y.square().mean(), {"shape": x.shape, "features": y.relu()}
@@ -152,6 +258,19 @@ def test_notes_are_those_of_the_last_call(hook, verify):
             twin(x)
         assert_same((model.linear.penalty, model.seen), (twin.linear.penalty, twin.seen))
     assert record(model).builds == 2
+
+
+def test_a_note_may_be_an_object(hook):
+    def forward(self, x):
+        self.last = Last(y := self.linear(x), len(x))
+        return y.tanh()
+
+    model = hook(Net(forward))
+    for batch in (2, 3, 2):
+        with torch.no_grad():
+            model(x := rand(batch, 4))
+            assert_same(model.last, Last(model.linear(x), batch))
+    assert (record(model).builds, record(model).engine_calls) == (2, 3)
 
 
 def test_a_note_has_gradients_and_comes_from_a_stored_plan_too(hook):

@@ -2,7 +2,8 @@
 
 A cache is filled once, and the result is the same with it as without. An engine needs none. A note, such as a last
 loss, is assigned by each call and never read. An engine returns it. A conversion replaces a value by itself on another
-device or in another type, after which it is a weight like any other. All else is state, which an engine cannot have.
+device or in another type, after which it is a weight like any other. So is a cache in a helper object, once it is
+filled. All else is state, which an engine cannot have.
 """
 
 from typing import Any, NamedTuple
@@ -59,21 +60,28 @@ def find_remembered(module: nn.Module, call: Call) -> Remembered | None:
                     return None
             if _converts(before, after, provenance):
                 return Remembered(converts=True)
-            changed = before.attributes_changed_in(after)
-            is_assigned = {
-                f"{path}.{name}".removeprefix("."): (id(owner), name) in assigned
-                for path, owner in replica.named_modules()
-                for name in vars(owner)
-                if after.path_of(owner, name) in changed
-            }
-            notes, caches = (tuple(name for name in is_assigned if is_assigned[name] is kind) for kind in (True, False))
-            for note in notes:  # so that reading one fails
+            found = _sort_out(before, after, Contents(replica), assigned)
+            for note in found.notes:  # so that reading one fails
                 delattr(*owner_of(replica, note))
             if any(provenance.is_from_inputs(without_metadata(each)) for each in Contents(replica).tensors.values()):
                 return None
-            return Remembered(notes, caches) if not notes or outcome() == first else None
+            return found if not found.notes or outcome() == first else None
         except Exception:  # only state lets a later run fail where the first did not
             return None
+
+
+def _sort_out(before: Contents, after: Contents, later: Contents, assigned: set[tuple[int, str]]) -> Remembered:
+    """From the module before a first call, after it, and after a second one, which `assigned` some attributes."""
+    changed = before.attributes_changed_in(after)
+    notes, caches, of_helpers = list[str](), list[str](), set(changed - after.attributes_changed_in(later))
+    for path, owner in after.root.named_modules():
+        for name in vars(owner):
+            place, is_note = after.path_of(owner, name), (id(owner), name) in assigned
+            inside = {each for each in changed if f"{each}.".startswith(f"{place}.")}
+            if place in changed or (is_note and inside):
+                (notes if is_note else caches).append(f"{path}.{name}".removeprefix("."))
+                of_helpers -= inside
+    return Remembered(tuple(notes), tuple(caches), converts=bool(of_helpers))
 
 
 def _converts(before: Contents, after: Contents, provenance: Provenance) -> bool:
