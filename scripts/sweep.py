@@ -26,7 +26,7 @@ def outcome(name: str, dims: int) -> str:
     try:
         return compared(partial(make, name, dims, DEVICE))
     except ImportError as error:
-        return f"not tried: {error}"
+        return f"not tried: {str(error).splitlines()[0]}"
 
 
 @torch.no_grad()
