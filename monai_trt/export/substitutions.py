@@ -15,6 +15,7 @@ _UNCHECKED = {
     torch.linalg.cholesky: torch.linalg.cholesky_ex,
 }
 _ADAPTIVE_MAXIMA = {F.adaptive_max_pool2d: 2, F.adaptive_max_pool3d: 3}  # they would compute indices too
+_CLAMPS = {getattr(owner, name) for owner in (torch, torch.Tensor) for name in ("clamp", "clamp_", "clip", "clip_")}
 
 
 class Substitutions(TorchFunctionMode):
@@ -32,4 +33,10 @@ class Substitutions(TorchFunctionMode):
             return _UNCHECKED[func](*args, **kwargs)[0]
         if func in _ADAPTIVE_MAXIMA and set(tree_leaves(args[1:])) == {1} and not kwargs.get("return_indices"):
             return args[0].amax(list(range(-_ADAPTIVE_MAXIMA[func], 0)), keepdim=True)
+        # It cannot promote one of two bounds alone, as in clamp(0, 0.5).
+        if func in _CLAMPS and args and "out" not in kwargs:
+            bounds = dict(zip(("min", "max"), args[1:], strict=False)) | kwargs
+            low, high = bounds.get("min"), bounds.get("max")
+            if low is not None and high is not None and type(low) is not type(high):
+                return func(func(args[0], min=low), max=high)
         return func(*args, **kwargs)

@@ -19,6 +19,8 @@ SIMPLIFIED = {
     "divisor near 1": lambda x, y: (x > 0) / 1.000001 < 1,
     "z-score": lambda x, y: (x.relu() - x.relu().mean()) / (x.relu().std() + 1e-8),
     "clips apart": lambda x, y: x.clamp(0, 1).clamp(2, 3),
+    "bounds of two types": lambda x, y: x.clamp(0, 0.5) + torch.clip(y, min=1e-6, max=1) + x.clone().clamp_(2, 1.5),
+    "a measured bound": lambda x, y: x.clamp(0, y.abs().amax()) + x.long().clamp(0.5, 3),
     "clip below a ReLU": lambda x, y: x.clamp(max=-1).relu(),
     "regrouped product": lambda x, y: (x[0, 0].reshape(4, 4, 4) @ y[0, 0].reshape(4, 4, 4)).reshape(8, 8),
 }
