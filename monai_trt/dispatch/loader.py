@@ -22,7 +22,7 @@ from monai_trt.call.signature import Call, Family
 from monai_trt.dispatch.misses import Miss, origin_of
 from monai_trt.dispatch.snapshot import Changed, Inventory
 from monai_trt.dispatch.workshop import Product, Workshop
-from monai_trt.errors import BuildError, RunError, ToleranceError
+from monai_trt.errors import BuildError, ExportError, NeedsPyTorch, RunError, ToleranceError
 from monai_trt.model.eager import bypass_hooks
 from monai_trt.model.reads import STRUCTURE
 from monai_trt.options import Options
@@ -149,8 +149,13 @@ class Loader:
             self.log.announce("export", f"Exporting {name} for shape {shape}")
         replica, backend = inventory.frozen_replica(), self.backend(call.family)
         builder = Builder(replica, self.module, self._referee(replica, call), self.options, backend, self.log)
-        with bypass_hooks():
-            return Workshop(builder, inventory, self.namespaces, self._environment(call)).make(call, kept, miss)
+        try:
+            with bypass_hooks():
+                return Workshop(builder, inventory, self.namespaces, self._environment(call)).make(call, kept, miss)
+        except ExportError as error:
+            if not (self.module.training and torch.is_grad_enabled()):
+                raise
+            raise NeedsPyTorch(f"It is in training mode, and cannot be exported so. {error.problem}") from error
 
     def _referee(self, module: nn.Module, call: Call) -> Referee:
         precision = self.backend(call.family).precision(self.options.precision)

@@ -51,12 +51,14 @@ def _settled(module: nn.Module, call: Call, recording: Recorder, gradients: bool
     if isinstance(found := _run(module, call, recording, gradients, None), Probe):
         return found
     if (kept := find_remembered(module, call)) is None:
-        raise _refusal(module, f"changes the attribute {found!r} from call to call")
+        raise _refusal(module, call, Effect(f"changes the attribute {found!r} from call to call"))
     return cast(Probe, _run(module, call, recording, gradients, kept))
 
 
-def _refusal(module: nn.Module, effect: str) -> ExportError:
-    return ExportError(f"forward() of {type(module).__name__} {effect}, which an engine would drop or freeze.")
+def _refusal(module: nn.Module, call: Call, effect: Effect) -> Exception:
+    if call.family.training and effect.may_be_training:
+        return NeedsPyTorch(f"forward() {effect.text} in training mode. Call .eval() to use an engine.")
+    return ExportError(f"forward() of {type(module).__name__} {effect.text}, which an engine would drop or freeze.")
 
 
 @leaving_no_fakes()
@@ -83,10 +85,8 @@ def _run(module: nn.Module, call: Call, recording: Recorder, gradients: bool, ke
         if not effect and _layout((args, kwargs)) != before:
             effect = Effect("changes a list, a dict or the shape of a tensor that it was given", may_be_training=False)
         changed = effects.changed_attributes()
-    if effect and call.family.training and effect.may_be_training:
-        raise NeedsPyTorch(f"forward() {effect.text} in training mode. Call .eval() to use an engine.")
     if effect:
-        raise _refusal(module, effect.text)
+        raise _refusal(module, call, effect)
     if changed and kept is None:
         return changed[0]
     noted, caches, converts = kept or Remembered()

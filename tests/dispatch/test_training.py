@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from monai.data import MetaTensor
+from monai.networks.nets import DynUNet
 from torch import nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
@@ -151,3 +152,32 @@ def test_a_network_that_is_frozen_after_training_gets_engines_with_gradients_on(
     model(x)
     model.requires_grad_(False)(x)
     assert (record(model).engine_calls, record(model).fallback_calls) == (2, 1)
+
+
+def _branches_in_training(self, x):
+    y = self.linear(x)
+    return -y if self.training and y.sum() > 0 else y
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "cause"),
+    [
+        (lambda: Net(_branches_in_training), (2, 4), "depends on a tensor's values"),
+        (
+            lambda: DynUNet(2, 1, 2, [3] * 3, [1, 2, 2], [2] * 2, filters=[4, 8, 8], deep_supervision=True),
+            (2, 1, 32, 32),
+            "changes the attribute",
+        ),
+    ],
+    ids=["a branch", "deep supervision"],
+)
+def test_what_only_training_does_needs_no_export(hook, caplog, make, shape, cause):
+    twin = unhooked(model := hook(make()).train())
+    for _ in range(2):
+        assert_same(result := model(x := rand(*shape)), twin(x))
+        result.square().mean().backward()
+    (warning,) = warnings_in(caplog)
+    assert cause in warning and "training mode" in warning
+    with torch.no_grad():
+        assert_same(model.eval()(x), twin.eval()(x))
+    assert (record(model).engine_calls, record(model).fallback_calls) == (1, 2)
