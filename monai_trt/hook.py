@@ -129,9 +129,11 @@ class Hook:
 
     def _run_engine(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, runner, tensors, _ = answer = self.answer(args, kwargs)
+        if not self._caches.follow(runner, call):
+            self._pool.drop(lambda plan: plan is runner.plan)
+            return self._run_engine(args, kwargs)
         for listener in self.listeners:
             listener(self, call)
-        self._caches.follow(runner, call)
         result = runner.finish(call, self._training.outputs_of(answer), self.module)
         manifest, status = runner.plan.manifest, self._status
         with runner.lock:

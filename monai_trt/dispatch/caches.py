@@ -1,8 +1,9 @@
 """Keeps the attributes in which forward() caches things as PyTorch would have left them. Later exports read them."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
 
@@ -16,29 +17,47 @@ from monai_trt.runtime.engine import Engine
 from monai_trt.runtime.runner import Runner
 
 
+@dataclass(frozen=True, eq=False)
+class _Filling:
+    """What the caches hold after one engine's calls."""
+
+    values: dict[str, Any]
+    replaces: WeakSet["_Filling"] = field(default_factory=WeakSet)  # as PyTorch has shown
+
+
 class Caches:
+    """An engine computes its caches anew. That is right only where PyTorch comes to the same values."""
+
     def __init__(self, module: nn.Module, forward: Any) -> None:
         self._module, self._forward = module, forward
-        self._filled: WeakKeyDictionary[Engine, dict[str, Any]] = WeakKeyDictionary()
-        self._left = _Attributes(())
+        self._fillings: WeakKeyDictionary[Engine, _Filling] = WeakKeyDictionary()
+        self._last, self._left = _Filling({}), _Attributes(())
 
     def were_changed(self) -> bool:
-        """By somebody else, since the last look. An engine computes its caches anew, and would ignore their values."""
+        """By somebody else, since the last look."""
         if were_changed := not self._left.are_current():
-            self._left = _Attributes(())
+            self._last, self._left = _Filling({}), _Attributes(())
         return were_changed
 
-    def follow(self, runner: Runner, call: Call) -> None:
-        """PyTorch fills them once for each engine."""
-        if not (names := runner.plan.manifest.caches):
-            return
-        if runner.engine not in self._filled:
+    def follow(self, runner: Runner, call: Call) -> bool:
+        """False if PyTorch now fills them otherwise than at the engine's first call, as by keeping a longer table."""
+        names, filling = runner.plan.manifest.caches, self._fillings.get(runner.engine)
+        if not names:
+            return True
+        if filling is self._last:
+            write_notes(self._module, filling.values)  # a comparison at another size may have run PyTorch
+            return True
+        if filling is None or self._last not in filling.replaces:
             let_it_remember(self._forward, call)
-            self._filled[runner.engine] = read_notes(self._module, names)
-        write_notes(self._module, self._filled[runner.engine])
+            values = read_notes(self._module, names)
+            filling = self._fillings.setdefault(runner.engine, _Filling(values))
+            if values is not filling.values and Contents(values).digest() != Contents(filling.values).digest():
+                return False
+            filling.replaces.add(self._last)
+        write_notes(self._module, filling.values)
         places = self._left.places | {owner_of(self._module, name) for name in names}
-        if places != self._left.places or not self._left.are_current():
-            self._left = _Attributes(places)
+        self._last, self._left = filling, _Attributes(places)
+        return True
 
 
 class _Attributes:
@@ -49,7 +68,7 @@ class _Attributes:
         for owner, name in self.places:
             self._watch.entries(vars(owner), [name])
         values = Contents(tuple(vars(owner).get(name) for owner, name in self.places), watch=self._watch)
-        self._weights = Weights(values.tensors.values(), None, with_fingerprint=False)
+        self._weights = Weights(values.tensors.values(), None, with_fingerprint=True)
 
     def are_current(self) -> bool:
         return not self.places or (self._watch.is_current() and self._weights.is_current())

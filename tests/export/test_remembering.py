@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from monai_trt import ExportError, trt_compile
+from monai_trt.dispatch import caches
 from tests.helpers import DEVICE, Net, assert_same, check, rand, record, unhooked
 
 
@@ -27,8 +28,14 @@ def _caches_by_shape(self, x):
     return self.linear(x) + self.ramps[key]
 
 
+def _caches_something_like_its_input(self, x):
+    if self.ramp is None or self.ramp.shape != x.shape:
+        self.ramp = torch.ones_like(x).cumsum(0) + x.new_full((4,), 0.5)
+    return self.linear(x) * self.ramp
+
+
 @pytest.mark.parametrize("verify", [True, False])
-@pytest.mark.parametrize("forward", [_caches_a_ramp, _caches_by_shape])
+@pytest.mark.parametrize("forward", [_caches_a_ramp, _caches_by_shape, _caches_something_like_its_input])
 def test_a_cache_needs_one_engine_for_each_shape(hook, forward, verify):
     model = Net(forward)
     model.ramp, model.ramps = None, {}
@@ -61,6 +68,35 @@ def test_a_cache_keeps_in_step_with_pytorchs_also_when_plans_are_loaded(hook, fo
             with torch.no_grad():
                 assert_same(model(x := rand(batch, 4)), twin(x))
         assert record(model).engine_calls == 4
+
+
+def _keeps_its_longest_table(self, x):
+    if self.memory is None or len(self.memory) < len(x):
+        self.memory = torch.linspace(1, 2, len(x), device=x.device)[:, None]
+    return self.linear(x) * self.memory[: len(x)]
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("is_a_buffer", [False, True])
+def test_a_cache_may_depend_on_earlier_sizes(hook, is_a_buffer, verify):
+    fresh = Net(_keeps_its_longest_table).to(DEVICE)
+    fresh.register_buffer("memory", None) if is_a_buffer else setattr(fresh, "memory", None)
+    model, twin = hook(unhooked(fresh), verify=verify), unhooked(fresh)
+    for batch in (3, 5, 3, 5, 3):
+        with torch.no_grad():
+            assert_same(model(x := rand(batch, 4)), twin(x))
+    assert (record(model).builds, record(model).engine_calls) == (3, 5)
+
+
+def test_pytorch_runs_once_for_each_change_between_two_engines(hook, monkeypatch):
+    runs, original = [], caches.let_it_remember
+    monkeypatch.setattr(caches, "let_it_remember", lambda *args: runs.append(original(*args)))
+    (model := Net(_caches_a_ramp)).ramp = None
+    hook(model)
+    for batch in (2, 2, 3, 3) * 4:
+        with torch.no_grad():
+            model(rand(batch, 4))
+    assert (len(runs), record(model).builds, record(model).engine_calls) == (3, 2, 16)
 
 
 def _has_a_default(self, x):
@@ -121,9 +157,9 @@ def test_so_does_a_change_inside_a_cache(hook, forward, change, verify):
     fresh.helper, fresh.shelf, fresh.memory = SimpleNamespace(gain=None), {}, None
     model, twin = hook(unhooked(fresh), verify=verify), unhooked(fresh)
     for step, batch in enumerate((3, 2, 3, 3, 2)):
-        if step == 3:
-            change(model), change(twin)
-        with torch.no_grad():
+        with torch.inference_mode():  # in which torch counts no writes
+            if step == 3:
+                change(model), change(twin)
             assert_same(model(x := rand(batch, 4)), twin(x))
     assert (record(model).builds, record(model).engine_calls) == (4, 5)
 

@@ -16,6 +16,12 @@ from monai_trt.torch_internals import (
     written_by,
 )
 
+_aten = torch.ops.aten
+# These take only a tensor's shape, dtype and device.
+_MAKERS = {
+    getattr(_aten, form.format(fill)) for form in ("{}_like", "new_{}") for fill in ("empty", "full", "ones", "zeros")
+}
+
 
 class Provenance(TorchDispatchMode):
     def __init__(self) -> None:
@@ -49,6 +55,8 @@ class Provenance(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
         operands = tree_leaves((args, kwargs))
+        if getattr(func, "overloadpacket", None) in _MAKERS:
+            del operands[0]  # the result's own label tells its shape and dtype
         origin, read = hash((func, *map(self.label, operands))), _storages(operands)
         self._read.update(read)
         made = [storage for storage in _storages(tree_leaves(result)) if storage not in read]

@@ -2,8 +2,8 @@
 
 A cache is filled once, and the result is the same with it as without. An engine needs none. A note, such as a last
 loss, is assigned by each call and never read. An engine returns it. A conversion replaces a value by itself on another
-device or in another type, after which it is a weight like any other. So is a cache in a helper object, once it is
-filled. All else is state, which an engine cannot have.
+device or in another type, after which it is a weight like any other. So is a cache in a buffer or a helper object,
+once it is filled. All else is state, which an engine cannot have.
 """
 
 from typing import Any, NamedTuple
@@ -73,15 +73,18 @@ def find_remembered(module: nn.Module, call: Call) -> Remembered | None:
 def _sort_out(before: Contents, after: Contents, later: Contents, assigned: set[tuple[int, str]]) -> Remembered:
     """From the module before a first call, after it, and after a second one, which `assigned` some attributes."""
     changed = before.attributes_changed_in(after)
-    notes, caches, of_helpers = list[str](), list[str](), set(changed - after.attributes_changed_in(later))
+    new_tensors = {path for path, tensor in after.tensors.items() if tensor is not before.tensors.get(path)}
+    elsewhere = {path for path in new_tensors if after.tensors[path] is later.tensors.get(path)}
+    elsewhere |= changed - after.attributes_changed_in(later)
+    notes, caches = list[str](), list[str]()
     for path, owner in after.root.named_modules():
         for name in vars(owner):
             place, is_note = after.path_of(owner, name), (id(owner), name) in assigned
-            inside = {each for each in changed if f"{each}.".startswith(f"{place}.")}
+            inside = {each for each in changed | new_tensors if f"{each}.".startswith(f"{place}.")}
             if place in changed or (is_note and inside):
                 (notes if is_note else caches).append(f"{path}.{name}".removeprefix("."))
-                of_helpers -= inside
-    return Remembered(tuple(notes), tuple(caches), converts=bool(of_helpers))
+                elsewhere -= inside
+    return Remembered(tuple(notes), tuple(caches), converts=bool(elsewhere))
 
 
 def _converts(before: Contents, after: Contents, provenance: Provenance) -> bool:
