@@ -76,11 +76,11 @@ def _sort_out(before: Contents, after: Contents, later: Contents, assigned: set[
     new_tensors = {path for path, tensor in after.tensors.items() if tensor is not before.tensors.get(path)}
     elsewhere = {path for path in new_tensors if after.tensors[path] is later.tensors.get(path)}
     elsewhere |= changed - after.attributes_changed_in(later)
-    notes, caches = list[str](), list[str]()
+    notes, caches, touched = list[str](), list[str](), changed | new_tensors
     for path, owner in after.root.named_modules():
         for name in vars(owner):
             place, is_note = after.path_of(owner, name), (id(owner), name) in assigned
-            inside = {each for each in changed | new_tensors if f"{each}.".startswith(f"{place}.")}
+            inside = {each for each in touched if f"{each}.".startswith(f"{place}.")}
             if place in changed or (is_note and inside):
                 (notes if is_note else caches).append(f"{path}.{name}".removeprefix("."))
                 elsewhere -= inside
