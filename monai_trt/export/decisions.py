@@ -16,9 +16,9 @@ from monai_trt.export.metatensor import without_metadata
 from monai_trt.torch_internals import storage_id, tree_leaves, tree_map_only
 
 PRODUCT = re.compile("conv|linear|matmul|mm$|einsum|attention")  # in the names of torch's functions
+FOR_ITS_SHAPE = re.compile("new_.*|.*_like")  # these read no value of their first operand
 _DISCRETE = re.compile("_*(round|floor|ceil|trunc|fix|sign|sgn|heaviside|floor_?div(ide)?|gt|ge|lt|le|eq|ne)_*")
 _RANKING = re.compile("(arg)?(max|min)")
-_FOR_ITS_SHAPE = re.compile("new_.*|.*_like")
 _GO_BETWEENS = ("torch.overrides", "torch._", "torch.functional", "torch.nn.functional", "monai.data.meta")
 
 Steer = Callable[[str, torch.Tensor], torch.Tensor]
@@ -58,7 +58,7 @@ class FindDecisions(_Sites):
         site = self._site(name := name_of(func))
         result = func(*args, **kwargs or {})
         made = _tensors(args[0] if name == "__setitem__" else result)
-        if not made or _FOR_ITS_SHAPE.fullmatch(name):
+        if not made or FOR_ITS_SHAPE.fullmatch(name):
             return result
         if not (given := self._behind.keys() & map(storage_id, _tensors((args, kwargs)))):
             return result

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from monai_trt.export.decisions import FOR_ITS_SHAPE
 from monai_trt.model.hashing import hash_of
 from monai_trt.model.randomness import arguments_of
 from monai_trt.torch_internals import (
@@ -15,12 +16,6 @@ from monai_trt.torch_internals import (
     without_modes,
     written_by,
 )
-
-_aten = torch.ops.aten
-# These take only a tensor's shape, dtype and device.
-_MAKERS = {
-    getattr(_aten, form.format(fill)) for form in ("{}_like", "new_{}") for fill in ("empty", "full", "ones", "zeros")
-}
 
 
 class Provenance(TorchDispatchMode):
@@ -55,7 +50,7 @@ class Provenance(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
         operands = tree_leaves((args, kwargs))
-        if getattr(func, "overloadpacket", None) in _MAKERS:
+        if func.namespace == "aten" and FOR_ITS_SHAPE.fullmatch(func.overloadpacket.__name__):
             del operands[0]  # the result's own label tells its shape and dtype
         origin, read = hash((func, *map(self.label, operands))), _storages(operands)
         self._read.update(read)
