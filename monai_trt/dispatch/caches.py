@@ -41,10 +41,9 @@ class Caches:
 
     def follow(self, runner: Runner, call: Call) -> bool:
         """False if PyTorch now fills them otherwise than at the engine's first call, as by keeping a longer table."""
-        names, filling = runner.plan.manifest.caches, self._fillings.get(runner.engine)
-        if not names:
+        if not (names := runner.plan.manifest.caches):
             return True
-        if filling is self._last:
+        if (filling := self._fillings.get(runner.engine)) is self._last:
             write_notes(self._module, filling.values)  # a comparison at another size may have run PyTorch
             return True
         if filling is None or self._last not in filling.replaces:

@@ -80,8 +80,7 @@ def _sort_out(before: Contents, after: Contents, later: Contents, assigned: set[
     for path, owner in after.root.named_modules():
         for name in vars(owner):
             place, is_note = after.path_of(owner, name), (id(owner), name) in assigned
-            inside = {each for each in touched if f"{each}.".startswith(f"{place}.")}
-            if place in changed or (is_note and inside):
+            if (is_note or place in changed) and (inside := {at for at in touched if f"{at}.".startswith(f"{place}.")}):
                 (notes if is_note else caches).append(f"{path}.{name}".removeprefix("."))
                 elsewhere -= inside
     return Remembered(tuple(notes), tuple(caches), converts=bool(elsewhere))
