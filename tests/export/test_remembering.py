@@ -195,7 +195,8 @@ def _converts_once(self, x):
     return self.linear(x) * self.table
 
 
-@pytest.mark.parametrize(("forward", "verify"), [(_converts_each_time, True), (_converts_once, False)])
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("forward", [_converts_each_time, _converts_once])
 @pytest.mark.parametrize("kind", [torch.from_numpy, np.asarray, np.ndarray.tolist], ids=["tensor", "array", "list"])
 def test_a_converted_attribute_still_tells_plans_apart(hook, forward, kind, verify):
     fresh, x = Net(forward).to(DEVICE), rand()
