@@ -11,11 +11,13 @@ Each measure grows as an input gets harder on an engine, so a range is one limit
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+from monai_trt.call.download import queue_download
 
 Scales = dict[str, float]  # by "input.measure"
 
@@ -29,13 +31,23 @@ _WITHOUT_KERNELS = (torch.uint16, torch.uint32, torch.uint64)
 
 def measure(inputs: Mapping[str, Any]) -> Scales:
     """Waits for the current stream."""
+    return queue_measure(inputs)()
+
+
+def queue_measure(inputs: Mapping[str, Any]) -> Callable[[], Scales]:
+    """Reads on the current stream. The result does not wait for the work that is queued later."""
+    queued = {name: _queue_extremes(leaf) for name, leaf in inputs.items() if type(leaf) is float or leaf.numel()}
+    return lambda: _scales(inputs, {name: extremes() for name, extremes in queued.items()})
+
+
+def _scales(inputs: Mapping[str, Any], extremes: Mapping[str, list[list[float]]]) -> Scales:
     scales: Scales = {}
-    for name, (lows, highs) in _extremes(inputs).items():
+    for name, (lows, highs) in extremes.items():
         if not math.isfinite(sum(lows) + sum(highs)):
             tensor = torch.as_tensor(inputs[name])
             found = {"nan": tensor.isnan().any(), "infinity": tensor.isinf().any()}
             scales |= {f"{name}.{kind}": 1.0 for kind, is_there in found.items() if is_there}
-            lows, highs = _extremes({name: tensor.nan_to_num(0, 0, 0)})[name]
+            lows, highs = _queue_extremes(tensor.nan_to_num(0, 0, 0))()
         images = [(max(-low, high), high - low) for low, high in zip(lows, highs, strict=True)]
         measures = {
             "peak": [peak for peak, _ in images if peak],
@@ -49,22 +61,19 @@ def measure(inputs: Mapping[str, Any]) -> Scales:
     return scales
 
 
-def _extremes(inputs: Mapping[str, Any]) -> dict[str, list[list[float]]]:
-    """The minima and the maxima of each input's images."""
-    queued = {name: _queue(leaf) for name, leaf in inputs.items() if type(leaf) is not float and leaf.numel()}
-    numbers = {name: [[leaf], [leaf]] for name, leaf in inputs.items() if type(leaf) is float}
-    return numbers | {name: extremes.tolist() for name, extremes in queued.items()}
-
-
-def _queue(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach().float() if tensor.dtype in _WITHOUT_KERNELS else tensor.detach()
+def _queue_extremes(leaf: Any) -> Callable[[], list[list[float]]]:
+    """The minima and the maxima of an input's images."""
+    if type(leaf) is float:
+        return lambda: [[leaf], [leaf]]
+    tensor = leaf.detach().float() if leaf.dtype in _WITHOUT_KERNELS else leaf.detach()
     first = 0 if tensor.ndim < 3 else 2 if tensor.ndim > 3 and tensor.shape[1] <= _MOST_CHANNELS else 1
     is_activation = first == 1 and tensor.ndim > 3 and tensor.dtype in (torch.float16, torch.bfloat16)
     if is_activation and tensor.shape[1:].numel() > _MOST_FEATURES:  # as one network hands it to the next
         tensor = tensor[:, :, ::_PLANE_STEP]
     axes = list(range(first, tensor.ndim))
     with torch.autocast(tensor.device.type, enabled=False):
-        return torch.stack([tensor.amin(axes), tensor.amax(axes)]).view(2, -1)
+        extremes = queue_download(torch.stack([tensor.amin(axes), tensor.amax(axes)]).view(2, -1))
+    return lambda: extremes().tolist()
 
 
 @dataclass(frozen=True)

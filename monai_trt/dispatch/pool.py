@@ -20,7 +20,6 @@ from monai_trt.dispatch.snapshot import Changed, Inventory, Snapshot
 from monai_trt.errors import NeedsPyTorch, OptionError, ReferenceMemoryError, RunError, TrtCompileError
 from monai_trt.model.weights import Weights
 from monai_trt.plan.plan import Assumptions, Plan
-from monai_trt.runtime.beside import Beside
 from monai_trt.runtime.overflow import needs_a_second_look
 from monai_trt.runtime.runner import Runner, scales_of
 
@@ -95,14 +94,16 @@ class Pool:
         runners = self.shelf.serving(call, snapshot)
         if len(runners) != 1 or (manifest := (runner := runners[0]).plan.manifest).scales.misses:
             return None
+
+        def queue_checks() -> Callable[[], tuple[bool, Scales]]:
+            is_same = snapshot.training() == call.family.training and not snapshot.has_hooks()
+            is_current, scales = snapshot.queue_check(), runner.queue_scales(call)
+            return lambda: (is_current() and is_same, scales())
+
         with suppress(RunError), runner.lock:  # if it is no fault of a stale engine, it comes again
-            beside = Beside(call.family.device)
-            tensors = runner.compute(call)
-            with beside.stream():
-                is_same = snapshot.training() == call.family.training and not snapshot.has_hooks()
-                self._is_warm = is_same and snapshot.is_current()
-                is_right = self._is_warm and not manifest.scales.beyond(runner.scales(call))
-            if is_right and not needs_a_second_look(manifest, tensors):
+            tensors, findings = runner.compute_and_check(call, queue_checks)
+            self._is_warm, scales = findings
+            if self._is_warm and not manifest.scales.beyond(scales) and not needs_a_second_look(manifest, tensors):
                 self._changes = self._new_weights = 0
                 self.shelf.touch(runner)
                 return Answer(call, runner, tensors, snapshot)

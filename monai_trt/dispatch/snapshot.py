@@ -1,6 +1,6 @@
 """A module at one moment: which plans are right for it, and a cheap way to tell that it is still the same."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -78,7 +78,10 @@ class Snapshot:
         }
 
     def is_current(self) -> bool:
-        return self._watch.is_current() and self.weights.is_current()
+        return self.queue_check()()
+
+    def queue_check(self) -> Callable[[], bool]:
+        return self.weights.queue_check() if self._watch.is_current() else lambda: False
 
     def has_hooks(self) -> bool:
         return are_foreign(self._hooks) or any(GLOBAL_FORWARD_HOOKS)

@@ -13,6 +13,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from monai_trt.call.download import queue_download
+
 WHOLE = 2**14  # elements up to which a tensor is read whole
 _LEAST_SAMPLES, _MOST_SAMPLES = 2**12, 2**16
 _WORD = 4  # bytes
@@ -32,12 +34,11 @@ class Fingerprint:
 
     def holds(self) -> bool:
         """Waits for the current stream."""
-        storages = [reference() for reference in self._storages]  # which keeps them alive while they are read
-        return all(storage is not None for storage in storages) and all(gather.holds() for gather in self._gathers)
+        return self.queue()()
 
     def queue(self) -> Callable[[], bool]:
         """Reads on the current stream. Its result waits for that alone, and not for the work that is queued later."""
-        storages = [reference() for reference in self._storages]
+        storages = [reference() for reference in self._storages]  # which keeps them alive while they are read
         answers = [] if None in storages else [gather.queue() for gather in self._gathers]
         return lambda: None not in storages and all(answer() for answer in answers)
 
@@ -70,22 +71,11 @@ class _Gather:
             torch.cuda.current_stream(self._memory.device).synchronize()  # other streams will read it
         return self
 
-    def holds(self) -> bool:
-        if self._memory.is_cuda and torch.cuda.is_current_stream_capturing():  # a wait would end the caller's capture
-            return True
-        return torch.equal(self._memory.take(self._index), self._expected)
-
     def queue(self) -> Callable[[], bool]:
-        if not self._memory.is_cuda or torch.cuda.is_current_stream_capturing():
-            return self.holds
-        same = self._memory.take(self._index).eq(self._expected).all().to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream(self._memory.device).record_event()
-
-        def answer() -> bool:
-            copied.synchronize()
-            return bool(same)
-
-        return answer
+        if self._memory.is_cuda and torch.cuda.is_current_stream_capturing():  # a wait would end the caller's capture
+            return lambda: True
+        same = queue_download(self._memory.take(self._index).eq(self._expected).all())
+        return lambda: bool(same())
 
 
 def is_in_memory(tensor: torch.Tensor) -> bool:

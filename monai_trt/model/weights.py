@@ -1,6 +1,6 @@
 """A module's tensors at one moment: whether they are still the same, and the hashes of their bytes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import copy
 from operator import attrgetter
 from typing import Any
@@ -27,7 +27,10 @@ class Weights:
         self._hashes: dict[int, bytes] = {key: known[key] for key in known.keys() & self._tensors.keys()}
 
     def is_current(self) -> bool:
-        return self._look() == self._seen and self._fingerprint.holds()
+        return self.queue_check()()
+
+    def queue_check(self) -> Callable[[], bool]:
+        return self._fingerprint.queue() if self._look() == self._seen else lambda: False
 
     def reread(self) -> "Weights | None":
         """The same tensors with the values that they have now. None if one has moved."""

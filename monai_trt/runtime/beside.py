@@ -1,26 +1,40 @@
 """Lets a call's checks run on the GPU beside its engine, so that they neither delay it nor wait for it."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
 import torch
 
+Outputs = TypeVar("Outputs")
+Findings = TypeVar("Findings")
+Queue = Callable[[], Callable[[], Findings]]  # it queues work, and its result waits for that
+
+_CROWDED = 2  # calls in a row whose checks ended after their engine. One alone may have met a hiccup
+
 
 class Beside:
-    """Make it before the engine is launched."""
+    """An engine of one long kernel leaves no room beside it. Its checks would end last, and the GPU would then idle
+    until the host has made the next call. So where that happens, they go ahead of the engine."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._ready = device, None
-        if device.type == "cuda" and not is_capturing(device):
-            self._ready = torch.cuda.current_stream(device).record_event()
+    def __init__(self) -> None:
+        self._late = 0
 
-    def stream(self) -> AbstractContextManager[Any]:
-        """Its work follows only what the caller had queued by then. Wait for that work before leaving."""
-        if self._ready is None:
-            return nullcontext()
-        (stream := _stream(self._device)).wait_event(self._ready)
-        return torch.cuda.stream(stream)
+    def run(
+        self, device: torch.device, compute: Callable[[], Outputs], queue_checks: Queue[Findings]
+    ) -> tuple[Outputs, Findings]:
+        """The checks see what the caller had queued before, and are waited for. The engine is not."""
+        if device.type != "cuda" or is_capturing(device) or self._late == _CROWDED:
+            checked = queue_checks()
+            return compute(), checked()
+        current, side = torch.cuda.current_stream(device), _stream(device)
+        ready, outputs = current.record_event(), compute()
+        side.wait_event(ready)
+        with torch.cuda.stream(side):
+            checked = queue_checks()
+            was_running, findings = not current.query(), checked()
+        self._late = self._late + 1 if was_running and current.query() else 0
+        return outputs, findings
 
 
 def is_capturing(device: torch.device) -> bool:

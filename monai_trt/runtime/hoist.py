@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from monai_trt.call.scales import Scales
+from monai_trt.call.scales import Scales, measure
 from monai_trt.model.fingerprint import Fingerprint
 from monai_trt.reporting import Log
 from monai_trt.runtime.beside import is_capturing
@@ -20,7 +20,7 @@ class StagedEngine:
         self._seen: list[Any] = []
         self._results: dict[str, torch.Tensor] | None = None
         self._fingerprint = Fingerprint(())
-        self.scales: Scales | None = None  # of the hoisted inputs, which may be large
+        self._scales: Scales | None = None
 
     def run(self, leaves: list[Any], inputs: dict[str, torch.Tensor], profile: int) -> dict[str, torch.Tensor]:
         """`leaves` are the hoisted inputs as the caller passed them. The engine does not wait for their check."""
@@ -28,10 +28,16 @@ class StagedEngine:
             held, outputs = self._fingerprint.queue(), self(inputs, profile)
             if held():
                 return outputs
-        self._results = self.scales = None
+        self._results = self._scales = None
         tensors = [leaf for leaf in leaves if type(leaf) is not float and self._seen]
         self._fingerprint = Fingerprint(tensor for tensor in tensors if not is_capturing(tensor.device))
         return self(inputs, profile)
+
+    def scales_of(self, hoisted: dict[str, Any]) -> Scales:
+        """Of the last run's hoisted inputs. They may be large, so they are measured once."""
+        if self._scales is None:
+            self._scales = measure(hoisted)
+        return self._scales
 
     def _are_the_same(self, leaves: list[Any]) -> bool:
         """As those of the last call, as far as torch has counted."""

@@ -1,9 +1,11 @@
 """Notices non-finite outputs of reduced-precision engines without leaving the GPU idle."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
+from monai_trt.call.download import queue_download
 from monai_trt.plan.manifest import Manifest
 from monai_trt.runtime.beside import is_capturing
 
@@ -42,7 +44,7 @@ class OverflowWatch:
     """A call's flag is read during the next call, after that call's own work is queued behind it."""
 
     def __init__(self) -> None:
-        self._pending: tuple[torch.Tensor, torch.cuda.Event | None] | None = None
+        self._pending: Callable[[], torch.Tensor] | None = None
 
     def submit(self, outputs: list[torch.Tensor]) -> bool:
         """Flags these outputs on their device, and tells whether the last ones were non-finite."""
@@ -51,16 +53,10 @@ class OverflowWatch:
             return False
         sums = [output.sum(dtype=torch.float32) for output in _first_channels(floats)]  # which makes no mask in memory
         total = sums[0] if len(sums) == 1 else torch.stack(sums).sum()
-        copied = total.to("cpu", non_blocking=True)
-        event = torch.cuda.current_stream(total.device).record_event() if total.is_cuda else None
-        overflowed = self.collect()
-        self._pending = copied, event
+        queued, overflowed = queue_download(total), self.collect()
+        self._pending = queued
         return overflowed
 
     def collect(self) -> bool:
-        if self._pending is None:
-            return False
-        (total, event), self._pending = self._pending, None
-        if event is not None:
-            event.synchronize()
-        return not total.isfinite()
+        total, self._pending = self._pending, None
+        return total is not None and not total().isfinite()

@@ -1,5 +1,6 @@
 """A plan with its engine: turns a call's leaves into engine inputs, and engine outputs into forward()'s result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,14 +11,14 @@ from torch import nn
 
 from monai_trt.call import tree
 from monai_trt.call.locks import Lock
-from monai_trt.call.scales import Scales, measure
+from monai_trt.call.scales import Scales, measure, queue_measure
 from monai_trt.call.signature import Call
 from monai_trt.errors import RunError
 from monai_trt.model.notes import write_notes
 from monai_trt.plan.manifest import Manifest, decision_names
 from monai_trt.plan.plan import Plan
 from monai_trt.reporting import Log
-from monai_trt.runtime.beside import is_capturing
+from monai_trt.runtime.beside import Beside, Findings, Queue, is_capturing
 from monai_trt.runtime.engine import Engine, Load
 from monai_trt.runtime.hoist import StagedEngine
 from monai_trt.runtime.interleaved import load_any
@@ -29,6 +30,7 @@ class Runner:
     plan: Plan
     engine: Engine
     lock: Any = field(default_factory=Lock)  # the engine's
+    beside: Beside = field(default_factory=Beside)
 
     @classmethod
     def load(
@@ -65,15 +67,17 @@ class Runner:
             *(results[name] for name in decision_names(len(manifest.decisions))),
         ]
 
-    def scales(self, call: Call) -> Scales:
-        """Of the call that it has just computed, under the same hold of its lock."""
-        if not isinstance(self.engine, StagedEngine) or is_capturing(call.family.device):
-            return scales_of(call)
-        inputs = dict(zip(self.plan.names, call.leaves, strict=True))
+    def compute_and_check(self, call: Call, queue_checks: Queue[Findings]) -> tuple[list[torch.Tensor], Findings]:
+        return self.beside.run(call.family.device, lambda: self.compute(call), queue_checks)
+
+    def queue_scales(self, call: Call) -> Callable[[], Scales]:
+        """Ask for the result once the call is computed, under the same hold of the lock."""
+        inputs, engine = _readable(call), self.engine
+        if not (inputs and isinstance(engine, StagedEngine)):
+            return queue_measure(inputs)
         hoisted = {name: inputs.pop(name) for name in self.plan.manifest.hoisted}
-        if self.engine.scales is None:
-            self.engine.scales = measure(hoisted)
-        return self.engine.scales | measure(inputs)
+        others = queue_measure(inputs)
+        return lambda: engine.scales_of(hoisted) | others()
 
     def finish(self, call: Call, tensors: list[torch.Tensor], module: nn.Module | None = None) -> Any:
         """Repeats forward()'s writes into its inputs and its notes in the module, and gives its result."""
@@ -104,8 +108,12 @@ def load_engine(
 
 def scales_of(call: Call) -> Scales:
     """Empty if its values cannot be read."""
-    readable = call.is_real() and not is_capturing(call.family.device)
-    return measure(dict(zip(call.names, call.leaves, strict=True))) if readable else {}
+    return measure(_readable(call))
+
+
+def _readable(call: Call) -> dict[str, Any]:
+    is_readable = call.is_real() and not is_capturing(call.family.device)
+    return dict(zip(call.names, call.leaves, strict=True)) if is_readable else {}
 
 
 def _feed(leaf: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -18,7 +18,6 @@ from monai_trt.errors import CacheError, NeedsPyTorch, RunError, ShapeError, Trt
 from monai_trt.plan.manifest import Manifest
 from monai_trt.plan.plan import Plan
 from monai_trt.reporting import Log
-from monai_trt.runtime.beside import Beside
 from monai_trt.runtime.overflow import OverflowWatch, are_finite, needs_a_second_look, overflow_warning
 from monai_trt.runtime.runner import Runner, load_engine
 from monai_trt.shipping.plan_files import read_plan
@@ -53,10 +52,7 @@ class LoadedPlan:
             raise RunError(f"{self._name} cannot answer this call. {cause}") from None
         runner = self._runner_for(call)
         with self._lock:
-            beside = Beside(self._device)
-            tensors = runner.compute(call)
-            with beside.stream():
-                scales = runner.scales(call)
+            tensors, scales = runner.compute_and_check(call, lambda: runner.queue_scales(call))
             self._vet(scales, tensors)
         return runner.finish(call, tensors[: len(self._manifest.outputs)])
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from monai_trt.runtime.beside import Beside
 from tests.helpers import Net, assert_same, check, needs_gpu, rand, record, warnings_in
 
 pytestmark = needs_gpu
@@ -77,3 +78,31 @@ def test_without_tensorrt_pytorch_answers(hook, monkeypatch, caplog):
     model = hook(Net())
     check(model, rand(), _engines=0), check(model, rand(), _engines=0)
     assert len(warnings_in(caplog)) == 1 and "pip install tensorrt" in warnings_in(caplog)[0]
+
+
+def test_checks_go_ahead_of_an_engine_that_they_had_to_wait_for():
+    beside, device, order = Beside(), torch.device("cuda:0"), []
+
+    def call(waits):
+        def compute():
+            order.append("engine"), torch.cuda._sleep(200_000_000)
+
+        def queue_checks():
+            order.append("checks")
+            return torch.cuda.synchronize if waits else lambda: None
+
+        order.clear(), beside.run(device, compute, queue_checks), torch.cuda.synchronize()
+        return order[0]
+
+    assert [call(waits) for waits in (True, False, True, True, False)] == ["engine"] * 4 + ["checks"]
+
+
+@pytest.mark.parametrize("crowded", [False, True])
+def test_checks_see_what_was_queued_before_the_call(hook, monkeypatch, crowded):
+    monkeypatch.setattr("monai_trt.runtime.beside._CROWDED", 0 if crowded else -1)
+    model, x = hook(Net()), rand()
+    check(model, x), check(model, x)
+    torch.cuda._sleep(200_000_000)
+    model.linear.weight.data.mul_(-2)
+    assert_same(model(x), model.orig_forward(x))
+    assert record(model).engine_calls == 3

@@ -1,0 +1,19 @@
+"""Reads a result from the GPU without waiting for the work that is queued after it."""
+
+from collections.abc import Callable
+
+import torch
+
+
+def queue_download(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Copies on the current stream. The result waits for that copy, and gives the tensor."""
+    if not tensor.is_cuda:
+        return lambda: tensor
+    on_host = tensor.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def downloaded() -> torch.Tensor:
+        copied.synchronize()
+        return on_host
+
+    return downloaded
