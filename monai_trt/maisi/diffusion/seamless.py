@@ -1,7 +1,7 @@
 """The whole decoder's image, from slabs.
 
 Every slab passes a stage before any starts the next, so each norm gets the moments of the whole volume. A stage spoils
-the rim of a slab's window. The next one reads a single plane of it on each side, and the neighbours supply those.
+the rim of a slab's window, which is a plane on each side, and the neighbours supply those for the next.
 
 A slab for which there is no room stays at an earlier stage, and is computed again from there when its turn comes.
 The planes that its neighbours supply meanwhile wait on the host.
@@ -48,7 +48,7 @@ class _State(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self if tensor is not None)
+        return sum(tensor.untyped_storage().nbytes() for tensor in self if tensor is not None)
 
 
 @dataclass
@@ -86,9 +86,9 @@ class _Decoding:
         scale, sums, voxels, last_plane = self._scales[depth + 1], [], 0, None
         for slab in self._waiting:
             window, own = self._slabs.window(slab.index, scale), self._slabs.own(slab.index, scale)
-            state, moments = self._run(slab, depth, self._caught_up(slab, depth))
-            if moments is not None:
-                sums.append(self._own_sums(state.image, moments, window, own))
+            state, own_sums = self._run(slab, depth, self._caught_up(slab, depth), with_sums=True)
+            if own_sums is not None:
+                sums.append(own_sums)
                 voxels += state.image.shape[:-1].numel() // len(window) * len(own)
             others = sum(other.state.nbytes for other in self._waiting if other is not slab)
             if others + state.nbytes <= self._slabs.kept_bytes:
@@ -115,15 +115,20 @@ class _Decoding:
                 state.image.narrow(self._axis, place, 1).copy_(plane, non_blocking=True)
         return state
 
-    def _run(self, slab: _Slab, depth: int, state: _State) -> tuple[_State, torch.Tensor | None]:
-        """The state after one stage, and its moments over the whole window if a norm follows."""
-        stage, image = self._stages[depth], state.image
-        if stage.doubles:
-            window, doubled = (self._slabs.window(slab.index, scale) for scale in self._scales[depth : depth + 2])
-            image = self._planes(image, window, range(doubled.start // 2, doubled.stop // 2))
-        results = stage(image, skip=state.skip, **self._norms[depth])
-        moments = torch.cat([results["mean"], results["mean_square"]]) if stage.gives_moments else None
-        return _State(results["image"], results.get("skip", image) if stage.opens else None), moments
+    def _run(
+        self, slab: _Slab, depth: int, state: _State, with_sums: bool = False
+    ) -> tuple[_State, torch.Tensor | None]:
+        """The state after one stage. If a norm follows, also the sums of its own values and of their squares."""
+        stage, scale, sums = self._stages[depth], self._scales[depth + 1], None
+        results = stage(state.image, skip=state.skip, **self._norms[depth])
+        source, growth = self._slabs.window(slab.index, self._scales[depth]), scale // self._scales[depth]
+        image, covered = results["image"], range(growth * source.start, growth * source.stop)
+        if with_sums and stage.gives_moments:
+            moments = torch.cat([results["mean"], results["mean_square"]])
+            sums = self._own_sums(image, moments, covered, self._slabs.own(slab.index, scale))
+        if stage.doubles:  # which has doubled the rim too
+            image = self._planes(image, covered, self._slabs.window(slab.index, scale)).contiguous()
+        return _State(image, results.get("skip", state.image) if stage.opens else None), sums
 
     def _supply(self, slab: _Slab, depth: int, position: int, plane: torch.Tensor) -> None:
         place = self._slabs.window(slab.index, self._scales[depth]).index(position)

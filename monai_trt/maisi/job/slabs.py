@@ -39,10 +39,10 @@ class Slabs:
         return range(index * self.length // self.count * scale, (index + 1) * self.length // self.count * scale)
 
     def window(self, index: int, scale: int) -> range:
-        """Its own planes and a rim. All windows have one size, so those at the ends reach further inwards."""
-        rim, length = min(scale, 2), self.length * scale  # a doubling makes two planes of one
-        size = min(math.ceil(self.length / self.count) * scale + 2 * rim, length)
-        start = min(max(self.own(index, scale).start - rim, 0), length - size)
+        """Its own planes and one on each side. All windows have one size, so those at the ends reach further in."""
+        length = self.length * scale
+        size = min(math.ceil(self.length / self.count) * scale + 2, length)
+        start = min(max(self.own(index, scale).start - 1, 0), length - size)
         return range(start, start + size)
 
 
@@ -92,11 +92,11 @@ class _Needs:
         return [replace(self._whole, count=count) for count in sorted({1, *counts})]
 
     def planes(self, slabs: Slabs) -> int:
-        return slabs.count * len(slabs.window(0, self._scale))
+        return slabs.count * self._thickness(slabs)
 
     def elements(self, slabs: Slabs) -> int:
         """Of a slab's widest tensor."""
-        return len(slabs.window(0, self._scale)) * self._area * max(self._channels)
+        return self._thickness(slabs) * self._area * max(self._channels)
 
     def peak(self, slabs: Slabs) -> float:
         return (DECODER_PEAK if slabs.count == 1 else _IN_PYTORCH) * self.elements(slabs) * self._bytes
@@ -107,6 +107,10 @@ class _Needs:
     def waiting(self, slabs: Slabs) -> int:
         """All slabs, in the middle of a residual block or just after a doubling."""
         return self.planes(slabs) * self._area * max(2 * self._channels[0], *self._channels) * self._bytes
+
+    def _thickness(self, slabs: Slabs) -> int:
+        """Just after a doubling, whose rim is two planes."""
+        return min(len(slabs.window(0, self._scale)) + 2, slabs.length * self._scale)
 
 
 def _is_local(definition: Definition) -> bool:

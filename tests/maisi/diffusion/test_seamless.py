@@ -129,7 +129,7 @@ def test_the_slabs_for_a_gpu_stay_within_its_memory_and_tensorrts_limit(size, gb
     monkeypatch.setattr(slabs, "free_gb", lambda _: 1000)
     check_seamless(job.definition, job.settings, size, gpu)
     cut = choose_slabs(job.definition, job.settings, size, gpu)
-    widest = 128 * len(cut.window(0, 4)) * math.prod(size) // size[cut.axis]
+    widest = 128 * 2 * len(cut.window(0, 2)) * math.prod(size) // size[cut.axis]
     assert widest < 2**31 and cut.kept_bytes + 4 * 2 * widest < (gb - 4) * 1e9
     assert cut.count <= 32  # each has borders that may wait on the host
     monkeypatch.setattr(slabs, "free_gb", lambda _: gb)
