@@ -104,6 +104,14 @@ class Store:
             if record := entry.record():
                 yield entry, record
 
+    def original_of(self, copy: Path) -> Entry | None:
+        """The plan beside it that has its bytes, unless several have."""
+        with suppress(OSError):
+            checksum, entries = xxhash.xxh3_128_hexdigest(copy.read_bytes()), self._entries(copy.parent)
+            same = [entry for entry in entries if (entry.document() or {}).get("checksum") == checksum]
+            return same[0] if len(same) == 1 else None
+        return None
+
     def is_in_use(self) -> bool:
         """Whether the module or one of its parts has a plan."""
         return any(any(folder.glob(f"{glob.escape(self.name)}.*.json")) for folder in self.folders)

@@ -127,6 +127,17 @@ def test_a_plan_that_cannot_be_trusted_is_refused(copied):
     refused(copied, "manifest .* is lost")
 
 
+def test_a_link_that_was_copied_as_a_file_finds_its_plan(hook, base, tmp_path_factory):
+    model, x = hook(Net()), rand()
+    check(model, rand(3, 4)), check(model, x)
+    link, plan = Path(f"{base}.plan"), Path(f"{base}.plan").resolve()
+    folder = shutil.copytree(link.parent, tmp_path_factory.mktemp("moved"), dirs_exist_ok=True)
+    assert_same(load(folder / link.name)(x), model.orig_forward(x))
+    (folder / plan.name).unlink()
+    with pytest.raises(CacheError, match=f"{plan.name} is missing"):
+        load(folder / link.name)
+
+
 def test_results_are_grouped_and_inputs_written_as_by_the_last_hook(hook, base):
     def forward(self, x):
         return self.linear(x.relu_()), x.max(1)
