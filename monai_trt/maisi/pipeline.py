@@ -135,8 +135,8 @@ def _announce(sampler: Sampler, outputs: Outputs, remaining: Sequence[int], fini
         logger.info("Skipping what is already in %s: %d of the samples", escaped(outputs.folder), finished)
     earlier = (next(filter(Path.exists, sample_files(outputs.folder, seed).values()), None) for seed in remaining)
     if others := list(filter(None, earlier)):
-        example = escaped(others[0])
-        logger.warning("Replacing %d of the samples, such as %s: unfinished, or of another run", len(others), example)
+        cause = "unfinished, or made with other flags, weights or masks"
+        logger.warning("Replacing %d of the samples, such as %s: %s", len(others), escaped(others[0]), cause)
 
 
 def _log_sample(record: Record, folder: Path, checked: bool) -> None:

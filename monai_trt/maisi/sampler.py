@@ -94,6 +94,8 @@ class Sampler:
             "tile": list(tiling.tile),
             "overlap": tiling.overlap,
         }
+        if labels is not None:
+            given["anatomy"] = list(self.job.anatomy)
         if sizes := self.job.settings.anatomy_size:
             given["anatomy_size"] = anatomy_sizes.drawn_sizes(sizes, seed)
         if slabs := self._slabs.get(scene.mask.size):

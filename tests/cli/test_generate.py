@@ -166,7 +166,7 @@ def test_a_volume_that_is_not_finite_is_not_written(tmp_path, capsys):
         ("--mask absent.nii", "no mask file at absent.nii"),
         ("--mask odd.nii", "the mask's size 9 x 9 x 9"),
         ("--mask cut.nii", "cannot read the mask cut.nii"),
-        ("--mask odd.nii --size 24 24 24 --anatomy spleen", "has no spleen"),
+        ("--mask odd.nii --size 24 24 24 --anatomy spleen", "has no spleen at this --size"),
         ("--mask empty", "no .nii or .nii.gz file"),
         ("--anatomy livr", "choose from liver"),
         ("--anatomy liver 1", "twice"),

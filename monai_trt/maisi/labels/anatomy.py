@@ -71,9 +71,12 @@ def labels_in(voxels: torch.Tensor) -> set[int]:
     return set(voxels.flatten().bincount().nonzero().flatten().tolist())
 
 
+def label_name(label: int) -> str:
+    return next((name for name, known in LABELS.items() if known == label), f"label {label}")
+
+
 def absent(anatomy: Sequence[int], present: Collection[int]) -> str:
-    names = {label: name for name, label in LABELS.items()}
-    return " or ".join(names.get(label, f"label {label}") for label in anatomy if label not in present)
+    return " or ".join(label_name(label) for label in anatomy if label not in present)
 
 
 def region_of(present: Collection[int], mask: object) -> tuple[int, int]:

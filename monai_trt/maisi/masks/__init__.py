@@ -133,7 +133,9 @@ class Masks:
         if job.takes_region and job.region is None:
             region_of(present, name)
         if names := absent(job.anatomy, present):
-            raise MaisiError(f"{name} has no {names}, which --anatomy asks for")
+            where = " at this --size and --spacing" if job.settings.size or job.settings.spacing else ""
+            cure = "Leave that name out, or let --with pick masks that have it"
+            raise MaisiError(f"{name} has no {names}{where}, which --anatomy asks for. {cure}")
 
     def _stand_in(self) -> LabelMap:
         """Where masks are generated, the phantom only warms the networks up. An image alone needs just a grid."""

@@ -5,11 +5,12 @@ import logging
 import re
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import xxhash
 
+from monai_trt.maisi.labels.anatomy import label_name
 from monai_trt.maisi.output.manifest import SampleManifest
 from monai_trt.maisi.output.ownership import STAMP, sample_files
 from monai_trt.runs.files import is_foreign, remove_partial_files, write_json
@@ -21,6 +22,11 @@ DATALIST = "datalist.json"
 
 _PREVIEW = re.compile(r"preview_(0|[1-9][0-9]*)\.png")
 _START = f'{{\n  "description": "{STAMP}'.encode()
+
+
+class _Sample(NamedTuple):
+    files: dict[str, str]
+    anatomy: list[int] | None  # empty for MAISI's own ids, and None where release 0.1.0 kept no record
 
 
 def write_datalist(folder: Path) -> None:
@@ -39,9 +45,10 @@ def write_datalist(folder: Path) -> None:
             return
         seeds = sorted(int(name[1]) for entry in folder.iterdir() if (name := _PREVIEW.fullmatch(entry.name)))
         samples = list(filter(None, (_finished(folder, seed) for seed in seeds)))
-        pairs = [sample for sample in samples if "label" in sample]
-        lists = {"tensorImageSize": "3D", "numTraining": len(pairs), "numTest": len(samples) - len(pairs)}
-        lists |= {"training": pairs, "test": [sample["image"] for sample in samples if "label" not in sample]}
+        pairs = [sample for sample in samples if "label" in sample.files]
+        images = [sample.files["image"] for sample in samples if "label" not in sample.files]
+        lists = {"tensorImageSize": "3D", **_label_names(pairs), "numTraining": len(pairs), "numTest": len(images)}
+        lists |= {"training": [pair.files for pair in pairs], "test": images}
         write_json(file, {"description": _stamp(lists), **lists})
 
 
@@ -51,13 +58,29 @@ def withdraw_datalist(folder: Path) -> None:
         _remove(folder / DATALIST)
 
 
-def _finished(folder: Path, seed: int) -> dict[str, str] | None:
-    """The names of its volumes, if they are whole and were made together."""
+def _finished(folder: Path, seed: int) -> _Sample | None:
+    """If its volumes are whole and were made together."""
     files = sample_files(folder, seed)
     manifest = SampleManifest.read(files.pop("preview"))
     if manifest is None or not manifest.has_all(files):
         return None
-    return {kind: file.name for kind, file in files.items() if kind in manifest.files}
+    names = {kind: file.name for kind, file in files.items() if kind in manifest.files}
+    return _Sample(names, manifest.record.get("anatomy"))
+
+
+def _label_names(pairs: list[_Sample]) -> dict[str, Any]:
+    """The list's `labels`, if one --anatomy holds for all."""
+    examples = {tuple(pair.anatomy): pair.files["label"] for pair in pairs if pair.anatomy is not None}
+    if len(examples) > 1:
+        logger.warning(
+            "%s mixes labels that are numbered differently, as in %s and %s. Give each --anatomy a folder of its own",
+            DATALIST,
+            *list(examples.values())[:2],
+        )
+    if len(examples) != 1 or not all(pair.anatomy for pair in pairs):
+        return {}
+    names = ["background", *map(label_name, *examples)]
+    return {"labels": {str(number): name for number, name in enumerate(names)}}
 
 
 def _stamp(lists: dict[str, Any]) -> str:

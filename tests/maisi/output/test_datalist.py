@@ -55,6 +55,20 @@ def test_it_lists_what_every_run_finished(sampler, tmp_path):
     assert not list(out.glob(".*"))
 
 
+def test_it_names_the_labels_and_warns_if_runs_numbered_them_differently(sampler, tmp_path, caplog):
+    def labels_after(seed, anatomy):
+        generate(sampler(anatomy=anatomy), tmp_path / "out", seed=seed)
+        return json.loads((tmp_path / "out/datalist.json").read_text()).get("labels")
+
+    for seed in (0, 1):
+        assert labels_after(seed, ["liver", 200]) == {"0": "background", "1": "liver", "2": "body"}
+    assert "numbered differently" not in caplog.text
+    for other in ([200, "liver"], None):
+        caplog.clear()
+        assert labels_after(2, other) is None and listed(tmp_path / "out")[0] == pairs(0, 1, 2)
+        assert "numbered differently, as in label_1.nii.gz and label_2.nii.gz" in caplog.text
+
+
 def test_a_list_of_the_users_stays_and_one_that_was_cut_off_does_not(sampler, tmp_path, caplog):
     generate(sampler(), out := tmp_path / "out")
     ours = (file := out / "datalist.json").read_text()
