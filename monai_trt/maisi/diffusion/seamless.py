@@ -4,7 +4,7 @@ Every slab passes a stage before any starts the next, so each norm gets the mome
 the rim of a slab's window, which is a plane on each side, and the neighbours supply those for the next.
 
 A slab for which there is no room stays at an earlier stage, and is computed again from there when its turn comes.
-The planes that its neighbours supply meanwhile wait on the host.
+The planes that its neighbours supply meanwhile wait on the host, unless they are few.
 """
 
 from collections import defaultdict
@@ -19,6 +19,8 @@ from monai_trt import release
 from monai_trt.maisi.job.slabs import Slabs
 from monai_trt.maisi.networks import Networks
 from monai_trt.runs.distributed import shows_progress
+
+_SHARE_FOR_RIMS = 1 / 32  # of the room for slabs, in addition, since the way to the host is slow
 
 
 def decode_seamlessly(networks: Networks, latent: torch.Tensor, slabs: Slabs, warm_up: bool = False) -> torch.Tensor:
@@ -134,8 +136,10 @@ class _Decoding:
         place = self._slabs.window(slab.index, self._scales[depth]).index(position)
         if slab.depth == depth:
             slab.state.image.narrow(self._axis, place, 1).copy_(plane)
-        else:
-            slab.rims[depth][place] = plane.to("cpu", non_blocking=True, copy=True)
+            return
+        held = (rim for each in self._waiting for rims in each.rims.values() for rim in rims.values() if not rim.is_cpu)
+        has_room = plane.nbytes + sum(rim.nbytes for rim in held) <= _SHARE_FOR_RIMS * self._slabs.kept_bytes
+        slab.rims[depth][place] = plane.to(plane.device if has_room else "cpu", non_blocking=True, copy=True)
 
     def _own_sums(self, image: torch.Tensor, moments: torch.Tensor, window: range, own: range) -> torch.Tensor:
         """Those of the window less those of its rim, since a kernel sums all that it writes at no cost."""
