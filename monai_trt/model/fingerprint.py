@@ -32,10 +32,6 @@ class Fingerprint:
             words[tensor.device].append(_words(tensor))
         self._gathers = [_Gather(np.concatenate(found), device) for device, found in words.items()]
 
-    def holds(self) -> bool:
-        """Waits for the current stream."""
-        return self.queue()()
-
     def queue(self) -> Callable[[], bool]:
         """Reads on the current stream. Its result waits for that alone, and not for the work that is queued later."""
         storages = [reference() for reference in self._storages]  # which keeps them alive while they are read

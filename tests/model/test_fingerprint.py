@@ -18,10 +18,10 @@ def test_any_one_value_of_a_small_tensor_is_noticed(seed):
         tensors.append(rng.choice([tensor, tensor.transpose(0, 2), tensor[1:, ::2], tensor[0, 0, 0, 0]]))
     fingerprint = Fingerprint(tensors)
     for tensor in tensors:
-        assert tensor.numel() <= WHOLE and fingerprint.holds()
+        assert tensor.numel() <= WHOLE and fingerprint.queue()()
         place = tuple(rng.randrange(size) for size in tensor.shape)
         tensor.data[place] = 1
-        assert not fingerprint.holds()
+        assert not fingerprint.queue()()
         tensor.data[place] = 0
 
 
@@ -32,15 +32,15 @@ def test_any_one_channel_or_tap_of_a_large_tensor_is_noticed(shape):
     for axis, size in enumerate(shape):
         for index in rng.sample(range(size), min(size, 5)):
             weight.select(axis, index).fill_(1)
-            assert not fingerprint.holds()
+            assert not fingerprint.queue()()
             weight.select(axis, index).fill_(0)
-    assert fingerprint.holds()
+    assert fingerprint.queue()()
 
 
 def test_freed_memory_is_not_read():
     tensors = [torch.zeros(2**24, device=DEVICE), torch.eye(3, device=DEVICE).to_sparse(), torch.ones(2, device="meta")]
     fingerprint = Fingerprint(tensors)
-    assert fingerprint.holds()
+    assert fingerprint.queue()()
     tensors.clear()
     torch.cuda.empty_cache()
-    assert not fingerprint.holds()
+    assert not fingerprint.queue()()
