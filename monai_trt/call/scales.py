@@ -68,11 +68,13 @@ def _queue_extremes(leaf: Any) -> Callable[[], list[list[float]]]:
     tensor = leaf.detach().float() if leaf.dtype in _WITHOUT_KERNELS else leaf.detach()
     first = 0 if tensor.ndim < 3 else 2 if tensor.ndim > 3 and tensor.shape[1] <= _MOST_CHANNELS else 1
     is_activation = first == 1 and tensor.ndim > 3 and tensor.dtype in (torch.float16, torch.bfloat16)
-    if is_activation and tensor.shape[1:].numel() > _MOST_FEATURES:  # as one network hands it to the next
-        tensor = tensor[:, :, ::_PLANE_STEP]
-    axes = list(range(first, tensor.ndim))
+    lows = highs = tensor
     with torch.autocast(tensor.device.type, enabled=False):
-        extremes = queue_download(torch.stack([tensor.amin(axes), tensor.amax(axes)]).view(2, -1))
+        if is_activation and tensor.shape[1:].numel() > _MOST_FEATURES:  # as one network hands it to the next
+            # Plane by plane, since torch reduces across gaps several times as slowly.
+            lows, highs = tensor[:, :, ::_PLANE_STEP].flatten(3).aminmax(dim=3)
+        axes = list(range(first, lows.ndim))
+        extremes = queue_download(torch.stack([lows.amin(axes), highs.amax(axes)]).view(2, -1))
     return lambda: extremes().tolist()
 
 
