@@ -22,7 +22,7 @@ from monai_trt.bench.bundles import DESIGNS, DISTINCT, write_bundle
 from monai_trt.bench.measure import resident_gb
 from monai_trt.bench.report import markdown
 from monai_trt.diagnostics.measuring import without_tf32
-from monai_trt.maisi.job.memory import capped
+from monai_trt.maisi.job.memory import capped, expandable_segments
 from monai_trt.runs.distributed import own_device
 
 GPU_GB = 24  # to which `predict` is held
@@ -93,7 +93,7 @@ def scan_table(results: Sequence[ScanResult]) -> str:
 
 
 def _run_predict(result: ScanResult, config: Path, files: Sequence[Path], output: Path, device: torch.device) -> None:
-    with capped(device, GPU_GB):
+    with capped(device, GPU_GB), expandable_segments(device):
         report: Any = predict(config, files, output)
     scans = report["scans"]
     if problem := next((scan for scan in scans if scan["error"] or scan["transforms_on"] != device.type), None):

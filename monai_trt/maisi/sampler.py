@@ -19,7 +19,7 @@ from monai_trt.maisi.diffusion.seamless import decode_seamlessly
 from monai_trt.maisi.diffusion.steps import LAST_SEED, Noise, denoise, warn_of_skipped_steps
 from monai_trt.maisi.errors import check_range
 from monai_trt.maisi.job import anatomy_sizes, make_job
-from monai_trt.maisi.job.memory import capped
+from monai_trt.maisi.job.memory import capped, expandable_segments
 from monai_trt.maisi.job.modality import stored_as
 from monai_trt.maisi.job.sizes import latent_shape
 from monai_trt.maisi.job.slabs import Slabs, choose_slabs
@@ -142,10 +142,11 @@ class Sampler:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        on_gpu = self.device.type == "cuda"
+        on_gpu, settings = self.device.type == "cuda", self.job.settings
         with (
             torch.cuda.device(self.device) if on_gpu else nullcontext(),
-            capped(self.device, self.job.settings.max_memory),
+            capped(self.device, settings.max_memory),
+            expandable_segments(self.device) if settings.max_memory or settings.seamless else nullcontext(),
             torch.inference_mode(False),  # under which the mask would be embedded at every step
             torch.no_grad(),
             torch.autocast("cuda", torch.float16, enabled=on_gpu),

@@ -17,7 +17,6 @@ from monai_trt.torch_internals import set_allocator_settings
 # The peaks are those of verification, which runs PyTorch on what the engines run.
 _OUTSIDE_TORCH_GB = 2.0  # CUDA's context and the engines' weights
 _WEIGHTS_GB = 2.0
-_LARGE_MB = 256
 DECODER_PEAK = 4.25  # in copies of its widest tensor
 _DENOISING, _MASK, _BLENDING, _IMAGE = 74, 16, 16, 8  # bytes for each voxel of the image
 _UNKNOWN_HOST_GB = 16.0
@@ -66,26 +65,23 @@ def capped(device: torch.device, gb: float | None) -> Iterator[None]:
     share = (gb - _OUTSIDE_TORCH_GB) * 1e9 / torch.cuda.get_device_properties(device).total_memory
     torch.cuda.set_per_process_memory_fraction(min(share, before), device)
     try:
-        with _large_blocks_whole():
-            yield
+        yield
     finally:
         torch.cuda.set_per_process_memory_fraction(before, device)
 
 
 @contextmanager
-def _large_blocks_whole() -> Iterator[None]:
-    """A mask cut from an engine's freed scratch memory would hold all of that block, and the next would not fit."""
-    if os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or _has_split_a_large_block():
+def expandable_segments(device: torch.device) -> Iterator[None]:
+    """For work that fills the memory with tensors of many sizes.
+
+    In fixed segments, a small tensor holds all of the block that it was cut from. A large one that fits no free block
+    has torch free them all, and ask CUDA for each again.
+    """
+    if device.type != "cuda" or os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF"):
         yield
         return
-    set_allocator_settings(f"max_split_size_mb:{_LARGE_MB}")
+    set_allocator_settings("expandable_segments:True")
     try:
         yield
     finally:
-        set_allocator_settings("")
-
-
-def _has_split_a_large_block() -> bool:
-    """With that setting, torch would take a large free piece of such a block for a whole one, and try to free it."""
-    segments = torch.cuda.memory_snapshot()
-    return any(segment["total_size"] >= _LARGE_MB * 2**20 and len(segment["blocks"]) > 1 for segment in segments)
+        set_allocator_settings("expandable_segments:False")

@@ -61,26 +61,18 @@ def test_under_a_cap_a_small_tensor_does_not_hold_a_large_block():
     """In a process of its own, since other tests leave split blocks."""
     code = """
         import os, pytest, torch
-        from monai_trt.maisi.job.memory import capped
+        from monai_trt.maisi.job.memory import capped, expandable_segments
 
         def gigabytes(count):
             return torch.empty(int(count * 1e9), dtype=torch.uint8, device="cuda")
 
         def small_between_large():
-            with capped(torch.device("cuda", 0), 2 + 2.5):
+            with capped(gpu := torch.device("cuda", 0), 2 + 2.5), expandable_segments(gpu):
                 gigabytes(1.5)
                 return gigabytes(0.3), gigabytes(2)
 
         small_between_large()
 
-        torch.cuda.empty_cache()
-        gigabytes(1.5)
-        earlier = gigabytes(0.01).fill_(7)  # cut from that block before the cap
-        with pytest.raises(torch.OutOfMemoryError):  # and no error of CUDA's
-            small_between_large()
-        assert (earlier == 7).all()
-
-        del earlier
         torch.cuda.empty_cache()
         os.environ["PYTORCH_ALLOC_CONF"] = "garbage_collection_threshold:0.9"  # which leaves the allocator alone
         with pytest.raises(torch.OutOfMemoryError):
