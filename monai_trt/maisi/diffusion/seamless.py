@@ -5,11 +5,15 @@ the rim of a slab's window, which is a plane on each side, and the neighbours su
 
 A slab for which there is no room stays at an earlier stage, and is computed again from there when its turn comes.
 The planes that its neighbours supply meanwhile wait on the host, unless they are few.
+
+No norm comes just before a doubling, so the volume can be cut anew there. The low resolutions take fewer slabs.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -29,17 +33,25 @@ def decode_seamlessly(networks: Networks, latent: torch.Tensor, slabs: Slabs, wa
         return networks.hooked_autoencoder().decode_stage_2_outputs(latent).to(latent.dtype)
     stages, source = list(networks.hooked_stages()), networks.autoencoder.post_quant_conv(latent).movedim(1, -1)
 
-    def decode(share: float) -> torch.Tensor:
-        keeping = replace(slabs, kept_bytes=share * slabs.kept_bytes if share else 0)
-        return _Decoding(stages, source, keeping, 1 if warm_up else slabs.count).image(latent.dtype)
+    def decode(cut: Slabs) -> torch.Tensor:
+        return _decoded(stages, source, cut, warm_up).movedim(-1, 1).to(latent.dtype)
 
     # Another process, or gaps between torch's blocks, can take the memory that was counted on.
     for share in (1, 0.5):
-        try:
-            return decode(share)
-        except torch.OutOfMemoryError:
-            continue
-    return decode(0)
+        with suppress(torch.OutOfMemoryError):
+            return decode(replace(slabs, kept_bytes=share * slabs.kept_bytes))
+    return decode(replace(slabs, kept_bytes=0, first_counts=()))
+
+
+def _decoded(stages: Sequence[Any], image: torch.Tensor, slabs: Slabs, warm_up: bool) -> torch.Tensor:
+    counts = (*slabs.first_counts, slabs.count)
+    starts = [0, *(depth for depth, stage in enumerate(stages) if stage.doubles)][: len(counts)]
+    with tqdm(total=len(stages), desc="decoding", leave=False, disable=not shows_progress()) as progress:
+        for count, (start, stop) in zip(counts, pairwise([*starts, len(stages)]), strict=True):
+            decoding = _Decoding(stages, range(start, stop), image, replace(slabs, count=count), warm_up)
+            del image  # which the slabs have copied
+            image = decoding.image(progress.update)
+    return image
 
 
 class _State(NamedTuple):
@@ -57,31 +69,40 @@ class _State(NamedTuple):
 class _Slab:
     index: int
     state: _State
-    depth: int = 0  # the stages that the state has passed
+    depth: int  # the stages that the state has passed
     rims: dict[int, dict[int, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))  # by depth and place
 
 
 class _Decoding:
-    def __init__(self, stages: Sequence[Any], source: torch.Tensor, slabs: Slabs, count: int) -> None:
-        self._stages, self._slabs, self._axis = stages, slabs, slabs.axis + 1
+    """The stages at `depths`, in one cut."""
+
+    def __init__(self, stages: Sequence[Any], depths: range, source: torch.Tensor, slabs: Slabs, warm_up: bool) -> None:
+        self._stages, self._depths, self._slabs, self._axis = stages, depths, slabs, slabs.axis + 1
         self._scales = [2 ** sum(stage.doubles for stage in stages[:depth]) for depth in range(len(stages) + 1)]
-        self._norms: list[dict[str, torch.Tensor]] = [{}]  # of each stage that has been reached
-        windows = (self._planes(source, range(slabs.length), slabs.window(index, 1)) for index in range(count))
-        self._waiting = [_Slab(index, _State(window)) for index, window in enumerate(windows)]
+        self._norms: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)  # by depth
+        self._waiting = []
+        for index in range(1 if warm_up else slabs.count):
+            window = slabs.window(index, self._scales[depths.start])
+            planes = source.narrow(self._axis, window.start, len(window)).clone(memory_format=torch.contiguous_format)
+            self._waiting.append(_Slab(index, _State(planes), depths.start))
         self._on_host = source.is_cpu
 
-    def image(self, dtype: torch.dtype) -> torch.Tensor:
-        *inner, last = range(len(self._stages))
-        for depth in tqdm(inner, desc="decoding", leave=False, disable=not shows_progress()):
+    def image(self, after_each_stage: Callable[[], Any]) -> torch.Tensor:
+        *inner, last = self._depths
+        for depth in inner:
             self._pass(depth)
             self._free_engines()
-        scale, parts = self._scales[-1], []
+            after_each_stage()
+        scale, parts = self._scales[last + 1], []
         while self._waiting:
             slab = self._waiting.pop(0)
             image = self._run(slab, last, self._caught_up(slab, last))[0].image
-            parts.append(self._planes(image, self._slabs.window(slab.index, scale), self._slabs.own(slab.index, scale)))
+            window, own = self._slabs.window(slab.index, scale), self._slabs.own(slab.index, scale)
+            # The lone slab of a warm-up gives its rim too, so that the next cut's first window lies within it.
+            parts.append(self._planes(image, window, own if self._waiting else range(own.start, window.stop)))
         self._free_engines()
-        return torch.cat(parts, self._axis).movedim(-1, 1).to(dtype)
+        after_each_stage()
+        return torch.cat(parts, self._axis)
 
     def _pass(self, depth: int) -> None:
         """Takes every slab through one stage."""
@@ -102,7 +123,8 @@ class _Decoding:
                 self._supply(slab, depth + 1, own[0] - 1, last_plane)
             last_plane = self._planes(state.image, window, own[-1:]).clone()
             del state  # before the next slab needs its memory
-        self._norms.append(self._stages[depth + 1].scale_and_shift(sum(sums) / voxels) if sums else {})
+        if sums:
+            self._norms[depth + 1] = self._stages[depth + 1].scale_and_shift(sum(sums) / voxels)
 
     def _free_engines(self) -> None:
         """On a CPU each has a pool of its own, which would keep the memory of all slabs for every stage."""

@@ -1,7 +1,7 @@
 """`--seamless`: the slabs in which the whole decoder runs. They change only rounding, so they follow the memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -33,6 +33,7 @@ class Slabs:
     length: int
     count: int
     kept_bytes: float = math.inf  # for the slabs that wait their turn. Those beyond it are computed again
+    first_counts: tuple[int, ...] = ()  # in place of `count` at the lowest resolutions, from the latent's on
 
     def own(self, index: int, scale: int) -> range:
         """The planes for which a slab answers."""
@@ -72,17 +73,33 @@ def choose_slabs(definition: Definition, settings: Settings, size: Sequence[int]
 
     choices = [replace(slabs, kept_bytes=max(room - needs.at_work(slabs), 0)) for slabs in needs.choices()]
     fitting = [slabs for slabs in choices if needs.elements(slabs) <= most and needs.peak(slabs) <= room]
-    return min(fitting, key=work, default=min(choices, key=needs.peak))
+    chosen = min(fitting, key=work, default=min(choices, key=needs.peak))
+    levels = range(len(argument(definition, "autoencoder_def", "num_channels")) - 1, 0, -1)
+    lower = [_Needs(definition, settings, size, device, level) for level in levels]
+    return replace(chosen, first_counts=tuple(_first_counts(chosen, needs.elements(chosen), lower)))
+
+
+def _first_counts(slabs: Slabs, most_elements: int, resolutions: Sequence["_Needs"]) -> Iterator[int]:
+    """The fewest slabs for each resolution at which all have room, since small ones leave a GPU idle between them."""
+    least = 1
+    for needs in resolutions:
+        fewer = (cut for cut in needs.choices() if least <= cut.count < slabs.count)
+        cut = next((cut for cut in fewer if needs.elements(cut) <= most_elements), None)
+        if cut is None or needs.waiting(cut) > slabs.kept_bytes:
+            return
+        yield (least := cut.count)
 
 
 class _Needs:
-    """In bytes, at the image's resolution, where they are largest."""
+    """In bytes, at the image's resolution, where they are largest, or `level` halvings below it."""
 
-    def __init__(self, definition: Definition, settings: Settings, size: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, definition: Definition, settings: Settings, size: Sequence[int], device: torch.device, level: int = 0
+    ) -> None:
         latent = latent_shape(definition, size)[1:]
         self._whole = Slabs(latent.index(max(latent)), max(latent), 1)
-        self._scale, self._area = reduction(definition), math.prod(size) // max(size)
-        self._channels = argument(definition, "autoencoder_def", "num_channels")[:2]
+        self._scale, self._area = reduction(definition) // 2**level, math.prod(size) // max(size) // 4**level
+        self._channels = argument(definition, "autoencoder_def", "num_channels")[level : level + 2]
         self._bytes = 2 if device.type == "cuda" else 4
         self._copies = _IN_PYTORCH if settings.eager else _IN_AN_ENGINE
         self._is_local = _is_local(definition)

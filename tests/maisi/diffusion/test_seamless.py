@@ -52,12 +52,27 @@ def distance(first, second):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_any_slabs_give_the_whole_decoders_image(tiny, transposed):
     networks, draw = decoder(tiny, use_convtranspose=transposed), random.Random(transposed)
-    for _ in range(8):
+    for _ in range(12):
         size, axis = [draw.randint(2, 9) for _ in range(3)], draw.randrange(3)
         whole = networks.autoencoder.decode(latent := uneven(*size))
         kept = draw.choice([0, math.inf, draw.uniform(0, 12) * whole.nbytes])
-        cut = Slabs(axis, size[axis], draw.randint(2, size[axis]), kept)
+        count = draw.randint(2, size[axis])
+        first_counts = sorted(draw.randint(1, count) for _ in range(draw.randrange(3)))
+        cut = Slabs(axis, size[axis], count, kept, tuple(first_counts))
         assert_same(decode_seamlessly(networks, latent, cut) - 0.5, whole - 0.5, 2e-5)
+
+
+@pytest.mark.parametrize(("first_counts", "runs"), [((), 60), ((1,), 48), ((1, 2), 39), ((4, 4), 54), ((3, 5), 54)])
+def test_low_resolutions_take_fewer_slabs_and_a_warm_up_meets_every_shape(tiny, monkeypatch, first_counts, runs):
+    networks, latent, calls, forward = decoder(tiny), uneven(20, 3, 3), [], Stage.forward
+    monkeypatch.setattr(Stage, "forward", lambda *args, **given: calls.append(args) or forward(*args, **given))
+
+    def shapes(warm_up):
+        calls.clear()
+        decode_seamlessly(networks, latent, Slabs(0, 20, 5, first_counts=first_counts), warm_up)
+        return [(stage, image.shape) for stage, image in calls]
+
+    assert len(shapes(False)) == runs and shapes(True) == list(dict.fromkeys(shapes(False)))
 
 
 def test_only_what_has_no_room_is_computed_again_and_all_slabs_have_one_shape(tiny, monkeypatch):
@@ -88,13 +103,13 @@ def test_only_what_has_no_room_is_computed_again_and_all_slabs_have_one_shape(ti
 def test_if_memory_runs_out_fewer_slabs_are_kept(tiny, monkeypatch):
     networks, latent, image = decoder(tiny), uneven(6, 3, 3), seamless._Decoding.image
 
-    def cramped(decoding, dtype):
+    def cramped(decoding, progress):
         if decoding._slabs.kept_bytes:
             raise torch.OutOfMemoryError
-        return image(decoding, dtype)
+        return image(decoding, progress)
 
     monkeypatch.setattr(seamless._Decoding, "image", cramped)
-    assert_same(decode_seamlessly(networks, latent, Slabs(0, 6, 3)), networks.autoencoder.decode(latent))
+    assert_same(decode_seamlessly(networks, latent, Slabs(0, 6, 3, 1e9, (1,))), networks.autoencoder.decode(latent))
 
 
 def test_slabs_run_in_engines_of_one_shape_each(sampler, tmp_path, monkeypatch):
@@ -109,7 +124,8 @@ def test_slabs_run_in_engines_of_one_shape_each(sampler, tmp_path, monkeypatch):
         (record,) = generate(model, tmp_path / "out")["samples"]
     assert distance(nib.load(tmp_path / "out/image_0.nii.gz").get_fdata(), whole) < HU < distance(tiled, whole) / 2
     assert record["slabs"] == 3
-    assert [(each.builds, each.engine_calls, each.fallback_calls) for each in status(model.networks)] == [(1, 4, 0)] * 5
+    counts = [(each.builds, each.engine_calls, each.fallback_calls) for each in status(model.networks)]
+    assert counts == [(1, 2, 0)] + [(1, 4, 0)] * 4  # the latent's resolution is one slab, and each stage has a warm-up
 
 
 def test_what_fits_is_decoded_in_one_piece_and_other_memory_keeps_the_volume(sampler, tmp_path):
@@ -132,6 +148,11 @@ def test_the_slabs_for_a_gpu_stay_within_its_memory_and_tensorrts_limit(size, gb
     widest = 128 * 2 * len(cut.window(0, 2)) * math.prod(size) // size[cut.axis]
     assert widest < 2**31 and cut.kept_bytes + 4 * 2 * widest < (gb - 4) * 1e9
     assert cut.count <= 32  # each has borders that may wait on the host
+    for scale, count in zip((1, 2), cut.first_counts, strict=False):
+        plane = 256 * math.prod(size) // size[cut.axis] * scale**2 // 16
+        assert plane * len(replace(cut, count=count).window(0, scale)) < 2**31
+        assert count < cut.count and 2 * plane * cut.length * scale < cut.kept_bytes
+    assert size != (512, 512, 512) or cut.first_counts[0] == 1
     monkeypatch.setattr(slabs, "free_gb", lambda _: gb)
     assert choose_slabs(job.definition, replace(job.settings, max_memory=None), size, gpu) == cut
 
@@ -151,6 +172,6 @@ def test_the_real_decoder_in_slabs_of_engines(monkeypatch):
     settings = {"model": "rflow", "size": (128, 128, 160), "image_only": True, "steps": 1, "seamless": True}
     model = Sampler(**settings, eager=True)
     whole = model.sample().image
-    model.networks._plans, model._slabs = model.job.cache, {settings["size"]: Slabs(2, 40, 3, 5e8)}
+    model.networks._plans, model._slabs = model.job.cache, {settings["size"]: Slabs(2, 40, 3, 5e8, (1, 2))}
     assert distance(model.sample().image, whole) < HU
-    assert [each.engine_calls >= 3 and not each.fallback_calls for each in status(model.networks)] == [True] * 16
+    assert [each.engine_calls and not each.fallback_calls for each in status(model.networks)] == [True] * 16
