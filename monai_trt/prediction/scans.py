@@ -15,6 +15,7 @@ _HEADERS, _VOXELS = (".nhdr", ".mhd", ".hdr"), (".raw", ".raw.gz", ".zraw", ".im
 _ITK_ONLY = (".mha", *_HEADERS)
 _VOLUMES = (".nii", ".nii.gz", ".nrrd", *_ITK_ONLY)
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff")
+_DICOM_PREAMBLE = 128  # bytes
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ def _is_slice(file: Path) -> bool:
 
 
 def _has_dicom_mark(file: Path) -> bool:
-    from pydicom.misc import is_dicom
-
-    return is_dicom(file)
+    """Read here, so that a stray file beside other scans does not call for pydicom."""
+    with file.open("rb") as stream:
+        stream.seek(_DICOM_PREAMBLE)
+        return stream.read(4) == b"DICM"

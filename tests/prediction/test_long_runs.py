@@ -18,7 +18,7 @@ import pytest
 from monai_trt import predict
 from monai_trt.prediction import conveyor
 from monai_trt.prediction.output.saving import Result
-from monai_trt.prediction.scans import Scan
+from monai_trt.prediction.scans import Scan, find_scans
 from monai_trt.prediction.segmenter import Segmenter
 from monai_trt.prediction.stages.reading import Reader
 from monai_trt.runs.claim import claim
@@ -84,6 +84,17 @@ def test_a_format_that_needs_itk_says_so(run, monkeypatch):
     monkeypatch.setattr("monai_trt.prediction.scans.find_spec", lambda name: None)
     Path("in/d.mha").write_text("ObjectType = Image")
     assert "d.mha: MONAI reads .mha files with ITK. Run `pip install itk`" in run().err and made() == "abc"
+
+
+def test_slices_are_told_from_stray_files_without_pydicom(tmp_path, monkeypatch):
+    for module in ("pydicom", "pydicom.misc"):
+        monkeypatch.setitem(sys.modules, module, None)
+    volume, series = write_scan(tmp_path / "a.nii"), tmp_path / "series"
+    series.mkdir()
+    (series / "IM1").write_bytes(bytes(128) + b"DICM" + bytes(8))
+    (tmp_path / "notes.txt").write_text("DICM")
+    (tmp_path / "table.bin").write_bytes(bytes(200))
+    assert [scan.path for scan in find_scans([tmp_path], lambda _: False)] == [volume, series]
 
 
 def test_a_rerun_makes_only_what_is_missing_or_was_made_from_something_else(run, bundle):
