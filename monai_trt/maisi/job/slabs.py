@@ -19,6 +19,7 @@ from monai_trt.maisi.job.sizes import format_size, latent_shape, reduction
 _THICKNESSES = (64, 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
 # What a stage takes, in copies of the widest tensor. PyTorch runs it for --eager, and to verify its engine.
 _IN_AN_ENGINE, _IN_PYTORCH = 4, 7
+_GAPS = 1 / 6  # of what a stage takes
 _RECOMPUTING = 3  # times its own work, which a slab adds if it has no room to wait
 _SHARE_OF_A_HOST = 1 / 3  # each of ONNX Runtime's engines keeps what it has freed, and the rims lie there too
 # Of a tensor. The first is classic TensorRT's limit. TensorRT-RTX has none, but thicker slabs gain little.
@@ -34,6 +35,7 @@ class Slabs:
     count: int
     kept_bytes: float = math.inf  # for the slabs that wait their turn. Those beyond it are computed again
     first_counts: tuple[int, ...] = ()  # in place of `count` at the lowest resolutions, from the latent's on
+    is_cramped: bool = False  # whether they come close to using all of the memory
 
     def own(self, index: int, scale: int) -> range:
         """The planes for which a slab answers."""
@@ -74,9 +76,13 @@ def choose_slabs(definition: Definition, settings: Settings, size: Sequence[int]
     choices = [replace(slabs, kept_bytes=max(room - needs.at_work(slabs), 0)) for slabs in needs.choices()]
     fitting = [slabs for slabs in choices if needs.elements(slabs) <= most and needs.peak(slabs) <= room]
     chosen = min(fitting, key=work, default=min(choices, key=needs.peak))
+    if chosen.kept_bytes < needs.waiting(chosen) / 2:  # slabs wait at many stages, and their sizes leave wider gaps
+        chosen = replace(chosen, kept_bytes=max(chosen.kept_bytes - _GAPS * needs.at_work(chosen), 0))
     levels = range(len(argument(definition, "autoencoder_def", "num_channels")) - 1, 0, -1)
     lower = [_Needs(definition, settings, size, device, level) for level in levels]
-    return replace(chosen, first_counts=tuple(_first_counts(chosen, needs.elements(chosen), lower)))
+    first_counts = tuple(_first_counts(chosen, needs.elements(chosen), lower))
+    is_cramped = chosen.count > 1 and needs.waiting(chosen) + needs.at_work(chosen) / 2 > chosen.kept_bytes
+    return replace(chosen, first_counts=first_counts, is_cramped=is_cramped)
 
 
 def _first_counts(slabs: Slabs, most_elements: int, resolutions: Sequence["_Needs"]) -> Iterator[int]:

@@ -152,7 +152,7 @@ def test_the_slabs_for_a_gpu_stay_within_its_memory_and_tensorrts_limit(size, gb
         plane = 256 * math.prod(size) // size[cut.axis] * scale**2 // 16
         assert plane * len(replace(cut, count=count).window(0, scale)) < 2**31
         assert count < cut.count and 2 * plane * cut.length * scale < cut.kept_bytes
-    assert size != (512, 512, 512) or cut.first_counts[0] == 1
+    assert size != (512, 512, 512) or (cut.first_counts[0], cut.is_cramped) == (1, gb <= 48)
     monkeypatch.setattr(slabs, "free_gb", lambda _: gb)
     assert choose_slabs(job.definition, replace(job.settings, max_memory=None), size, gpu) == cut
 

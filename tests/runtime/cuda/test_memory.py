@@ -80,3 +80,24 @@ def test_under_a_cap_a_small_tensor_does_not_hold_a_large_block():
         print("done")
     """
     assert output_of(start_python(code)) == "done"
+
+
+def test_a_segment_that_is_expanded_to_the_cap_gives_no_pages_back():
+    code = """
+        import torch
+        from monai_trt.maisi.job.memory import capped, expand_to_cap, expandable_segments
+
+        def retries_for(*gigabytes):
+            before = torch.cuda.memory_stats()["num_alloc_retries"]
+            for count in gigabytes:
+                torch.empty(int(count * 1e9), dtype=torch.uint8, device="cuda")
+            return torch.cuda.memory_stats()["num_alloc_retries"] - before
+
+        with capped(gpu := torch.device("cuda", 0), 2 + 3), expandable_segments(gpu):
+            assert retries_for(1.5, 2) == 1
+            expand_to_cap(gpu)
+            assert torch.cuda.memory_allocated() == 0 and 2.5e9 < torch.cuda.memory_reserved() <= 3e9
+            assert retries_for(1.5, 2, 2.4) == 0
+        print("done")
+    """
+    assert output_of(start_python(code)) == "done"
