@@ -20,6 +20,7 @@ from monai_trt.bench.processes import Job, in_turns
 from monai_trt.bench.runners import unsplit
 from monai_trt.bench.seamless import DecoderErrors, Seamless, built, trials_of, with_slabs
 from monai_trt.maisi import MaisiError, Sampler, generate
+from monai_trt.maisi.diffusion.steps import Noise
 
 Size = tuple[int, ...]
 
@@ -106,13 +107,25 @@ def _enter(result: VolumeResult, measured: Seamless | DecoderErrors) -> None:
         measured.decode_share = measured.usage.decode_s / result.monai_trt.decode_s
 
 
+class _MarkingSteps(Metered):
+    """Or torch's CUDA graphs would take the UNet's call for a new step, and free what the ControlNet gave it."""
+
+    def _denoise(self, scene: Any, noise: Noise, steps: int) -> torch.Tensor:
+        def predict(latent: torch.Tensor, timesteps: torch.Tensor) -> torch.Tensor:
+            torch.compiler.cudagraph_mark_step_begin()
+            return scene.predict(latent, timesteps)
+
+        return super()._denoise(replace(scene, predict=predict), noise, steps)
+
+
 def _measure_compiled(run: dict[str, Any]) -> Generator[Any, None, None]:
-    result, sampler = Compiled(), Metered(**run, eager=True)
+    result, sampler = Compiled(), _MarkingSteps(**run, eager=True)
     torch.backends.cudnn.benchmark = True
     with noting_failure(result):
         networks = unsplit(sampler.networks).to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
-        for network in filter(None, (networks.controlnet, networks.diffusion_unet, networks.autoencoder.decoder)):
-            network.compile(dynamic=False)
+        for network in filter(None, (networks.controlnet, networks.diffusion_unet)):
+            network.compile(mode="reduce-overhead", dynamic=False)
+        networks.autoencoder.decoder.compile(dynamic=False)  # whose few, long kernels gain nothing from a graph
         warm_up(sampler)
     yield
     if result.reason is None:
