@@ -174,4 +174,5 @@ def test_the_real_decoder_in_slabs_of_engines(monkeypatch):
     whole = model.sample().image
     model.networks._plans, model._slabs = model.job.cache, {settings["size"]: Slabs(2, 40, 3, 5e8, (1, 2))}
     assert distance(model.sample().image, whole) < HU
-    assert [each.engine_calls and not each.fallback_calls for each in status(model.networks)] == [True] * 16
+    for each, count in zip(status(model.networks), [1] * 5 + [2] * 5 + [3] * 6, strict=True):
+        assert each.engine_calls >= count and not each.fallback_calls

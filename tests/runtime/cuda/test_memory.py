@@ -74,6 +74,14 @@ def test_under_a_cap_a_small_tensor_does_not_hold_a_large_block():
         small_between_large()
 
         torch.cuda.empty_cache()
+        gigabytes(1.5)
+        earlier = gigabytes(0.01).fill_(7)  # cut from that block before the cap
+        with pytest.raises(torch.OutOfMemoryError):  # and no error of CUDA's
+            small_between_large()
+        assert (earlier == 7).all()
+
+        del earlier
+        torch.cuda.empty_cache()
         os.environ["PYTORCH_ALLOC_CONF"] = "garbage_collection_threshold:0.9"  # which leaves the allocator alone
         with pytest.raises(torch.OutOfMemoryError):
             small_between_large()
