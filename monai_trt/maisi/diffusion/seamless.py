@@ -80,10 +80,10 @@ class _Decoding:
         self._stages, self._depths, self._slabs, self._axis = stages, depths, slabs, slabs.axis + 1
         self._scales = [2 ** sum(stage.doubles for stage in stages[:depth]) for depth in range(len(stages) + 1)]
         self._norms: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)  # by depth
-        self._waiting = []
+        self._waiting, whole, scale = [], range(source.shape[self._axis]), self._scales[depths.start]
         for index in range(1 if warm_up else slabs.count):
-            window = slabs.window(index, self._scales[depths.start])
-            planes = source.narrow(self._axis, window.start, len(window)).clone(memory_format=torch.contiguous_format)
+            window = slabs.window(index, scale)
+            planes = self._planes(source, whole, window).clone(memory_format=torch.contiguous_format)
             self._waiting.append(_Slab(index, _State(planes), depths.start))
         self._on_host = source.is_cpu
 
