@@ -71,7 +71,7 @@ def _queue_extremes(leaf: Any) -> Callable[[], list[list[float]]]:
     lows = highs = tensor
     with torch.autocast(tensor.device.type, enabled=False):
         if is_activation and tensor.shape[1:].numel() > _MOST_FEATURES:  # as one network hands it to the next
-            # Plane by plane, since torch reduces across gaps several times as slowly.
+            # One pass over the sample gives both extremes.
             lows, highs = tensor[:, :, ::_PLANE_STEP].flatten(3).aminmax(dim=3)
         axes = list(range(first, lows.ndim))
         extremes = queue_download(torch.stack([lows.amin(axes), highs.amax(axes)]).view(2, -1))
