@@ -19,7 +19,7 @@ from monai_trt.maisi.diffusion.seamless import decode_seamlessly
 from monai_trt.maisi.diffusion.steps import LAST_SEED, Noise, denoise, warn_of_skipped_steps
 from monai_trt.maisi.errors import check_range
 from monai_trt.maisi.job import anatomy_sizes, make_job
-from monai_trt.maisi.job.memory import capped, expand_to_cap, expandable_segments
+from monai_trt.maisi.job.memory import capped, expandable_segments, reserve_up_to_cap
 from monai_trt.maisi.job.modality import stored_as
 from monai_trt.maisi.job.sizes import latent_shape
 from monai_trt.maisi.job.slabs import Slabs, choose_slabs
@@ -231,9 +231,10 @@ class Sampler:
             self._slabs[size] = choose_slabs(job.definition, job.settings, size, self.device)
             if not warm_up and self._slabs[size].count > 1:  # verifying needs the memory in which slabs will wait
                 decode_seamlessly(networks, latent, self._slabs[size], warm_up=True)
-        if job.settings.max_memory and self._slabs[size].is_cramped and not warm_up:
-            expand_to_cap(self.device)
-        return decode_seamlessly(networks, latent, self._slabs[size], warm_up)[0, 0]
+        slabs = self._slabs[size]
+        if job.settings.max_memory and slabs.is_cramped and not warm_up:
+            reserve_up_to_cap(self.device, slabs.kept_bytes)
+        return decode_seamlessly(networks, latent, slabs, warm_up)[0, 0]
 
 
 def _to_host(volume: torch.Tensor) -> np.ndarray:

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -37,10 +37,11 @@ def decode_seamlessly(networks: Networks, latent: torch.Tensor, slabs: Slabs, wa
         return _decoded(stages, source, cut, warm_up).movedim(-1, 1).to(latent.dtype)
 
     # Another process, or gaps between torch's blocks, can take the memory that was counted on.
-    for share in (1, 0.5):
+    fewer = replace(slabs, kept_bytes=slabs.kept_bytes / 2, scratch_bytes=0)
+    for cut in (slabs, fewer):
         with suppress(torch.OutOfMemoryError):
-            return decode(replace(slabs, kept_bytes=share * slabs.kept_bytes))
-    return decode(replace(slabs, kept_bytes=0, first_counts=()))
+            return decode(cut)
+    return decode(replace(fewer, kept_bytes=0, first_counts=()))
 
 
 def _decoded(stages: Sequence[Any], image: torch.Tensor, slabs: Slabs, warm_up: bool) -> torch.Tensor:
@@ -113,8 +114,7 @@ class _Decoding:
             if own_sums is not None:
                 sums.append(own_sums)
                 voxels += state.image.shape[:-1].numel() // len(window) * len(own)
-            others = sum(other.state.nbytes for other in self._waiting if other is not slab)
-            if others + state.nbytes <= self._slabs.kept_bytes:
+            if state.nbytes <= self._room_for(slab, depth):
                 slab.state, slab.depth = state, depth + 1
                 slab.rims.clear()
             if last_plane is not None:
@@ -125,6 +125,16 @@ class _Decoding:
             del state  # before the next slab needs its memory
         if sums:
             self._norms[depth + 1] = self._stages[depth + 1].scale_and_shift(sum(sums) / voxels)
+
+    def _room_for(self, slab: _Slab, depth: int) -> float:
+        """In bytes, for its state after this stage. It may always take the place of the last."""
+        earlier, later = self._waiting[: slab.index], self._waiting[slab.index + 1 :]
+        room = self._slabs.kept_bytes - sum(other.state.nbytes for other in (*earlier, *later))
+        if self._stages[depth].opens and all(self._scales[other.depth] == self._scales[depth] for other in later):
+            # No doubling needs its scratch again until the first slabs have closed the block, which halves them.
+            first = takewhile(lambda other: other.depth > depth, earlier)
+            room += min(self._slabs.scratch_bytes, sum(other.state.nbytes for other in first) / 2)
+        return max(room, slab.state.nbytes)
 
     def _free_engines(self) -> None:
         """On a CPU each has a pool of its own, which would keep the memory of all slabs for every stage."""

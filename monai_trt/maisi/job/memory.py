@@ -21,8 +21,7 @@ DECODER_PEAK = 4.25  # in copies of its widest tensor
 _DENOISING, _MASK, _BLENDING, _IMAGE = 74, 16, 16, 8  # bytes for each voxel of the image
 _UNKNOWN_HOST_GB = 16.0
 _EXPANDABLE = "expandable_segments:True"
-_PAGE = 20 * 2**20  # by which an expandable segment grows
-_SPARE = 10 * _PAGE  # for small tensors and other streams, which have segments of their own
+_SPARE = 200 * 2**20  # bytes for small tensors and other streams, which have segments of their own
 
 
 def needed_gb(definition: Definition, settings: Settings, size: Sequence[int], tile_voxels: int) -> float:
@@ -90,20 +89,20 @@ def expandable_segments(device: torch.device) -> Iterator[None]:
         set_allocator_settings("expandable_segments:False")
 
 
-def expand_to_cap(device: torch.device) -> None:
-    """For work that comes close to it, within `capped` and `expandable_segments`.
+def reserve_up_to_cap(device: torch.device, needed_bytes: float) -> None:
+    """As one free block, unless torch holds what is needed already. Call it within `capped` and `expandable_segments`.
 
     Torch counts a tensor in full against the cap, even if the segment has to grow by only a part of it. It then gives
     all free pages back to CUDA, and asks for them again. A segment that has no need to grow is spared that.
     """
-    if device.type != "cuda" or _EXPANDABLE not in (_users_settings() or _EXPANDABLE):
+    expands = device.type == "cuda" and _EXPANDABLE in (_users_settings() or _EXPANDABLE)
+    if not expands or torch.cuda.memory_reserved(device) >= needed_bytes:
         return
+    torch.cuda.empty_cache()  # the gaps between lasting tensors would count against the cap, and hold no slab
     cap = torch.cuda.get_per_process_memory_fraction(device) * torch.cuda.get_device_properties(device).total_memory
-    wanted, pages = min(cap, 1e9 * (free_gb(device) - _OUTSIDE_TORCH_GB)) - _SPARE, []
+    wanted = min(cap, 1e9 * (free_gb(device) - _OUTSIDE_TORCH_GB)) - _SPARE
     with suppress(torch.OutOfMemoryError):  # another process has just taken the memory
-        # Page by page, which closes every gap. Free pages are handed out first, so it may take several rounds.
-        while (lacking := wanted - torch.cuda.memory_reserved(device)) > _SPARE:
-            pages += [torch.empty(_PAGE, dtype=torch.uint8, device=device) for _ in range(int(lacking // _PAGE))]
+        torch.empty(max(int(wanted) - torch.cuda.memory_reserved(device), 0), dtype=torch.uint8, device=device)
 
 
 def _users_settings() -> str | None:

@@ -19,6 +19,7 @@ from monai_trt.maisi.job.sizes import format_size, latent_shape, reduction
 _THICKNESSES = (64, 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
 # What a stage takes, in copies of the widest tensor. PyTorch runs it for --eager, and to verify its engine.
 _IN_AN_ENGINE, _IN_PYTORCH = 4, 7
+_DOUBLING_SCRATCH = 2  # of those copies
 _GAPS = 1 / 6  # of what a stage takes
 _RECOMPUTING = 3  # times its own work, which a slab adds if it has no room to wait
 _SHARE_OF_A_HOST = 1 / 3  # each of ONNX Runtime's engines keeps what it has freed, and the rims lie there too
@@ -35,6 +36,7 @@ class Slabs:
     count: int
     kept_bytes: float = math.inf  # for the slabs that wait their turn. Those beyond it are computed again
     first_counts: tuple[int, ...] = ()  # in place of `count` at the lowest resolutions, from the latent's on
+    scratch_bytes: int = 0  # of a doubling, in which more slabs may wait while none runs
     is_cramped: bool = False  # whether they come close to using all of the memory
 
     def own(self, index: int, scale: int) -> range:
@@ -78,6 +80,8 @@ def choose_slabs(definition: Definition, settings: Settings, size: Sequence[int]
     chosen = min(fitting, key=work, default=min(choices, key=needs.peak))
     if chosen.kept_bytes < needs.waiting(chosen) / 2:  # slabs wait at many stages, and their sizes leave wider gaps
         chosen = replace(chosen, kept_bytes=max(chosen.kept_bytes - _GAPS * needs.at_work(chosen), 0))
+    else:
+        chosen = replace(chosen, scratch_bytes=needs.scratch(chosen))
     levels = range(len(argument(definition, "autoencoder_def", "num_channels")) - 1, 0, -1)
     lower = [_Needs(definition, settings, size, device, level) for level in levels]
     first_counts = tuple(_first_counts(chosen, needs.elements(chosen), lower))
@@ -126,6 +130,9 @@ class _Needs:
 
     def at_work(self, slabs: Slabs) -> int:
         return self._copies * self.elements(slabs) * self._bytes
+
+    def scratch(self, slabs: Slabs) -> int:
+        return _DOUBLING_SCRATCH * self.elements(slabs) * self._bytes
 
     def waiting(self, slabs: Slabs) -> int:
         """All slabs, in the middle of a residual block or just after a doubling."""

@@ -58,7 +58,7 @@ def test_any_slabs_give_the_whole_decoders_image(tiny, transposed):
         kept = draw.choice([0, math.inf, draw.uniform(0, 12) * whole.nbytes])
         count = draw.randint(2, size[axis])
         first_counts = sorted(draw.randint(1, count) for _ in range(draw.randrange(3)))
-        cut = Slabs(axis, size[axis], count, kept, tuple(first_counts))
+        cut = Slabs(axis, size[axis], count, kept, tuple(first_counts), draw.randrange(9) * whole.nbytes)
         assert_same(decode_seamlessly(networks, latent, cut) - 0.5, whole - 0.5, 2e-5)
 
 
@@ -98,6 +98,26 @@ def test_only_what_has_no_room_is_computed_again_and_all_slabs_have_one_shape(ti
     least, all_of_them = work(math.inf), max(held)
     assert least == 4 * len(networks.hooked_stages()) == work(all_of_them)
     assert least < work(0.8 * all_of_them) < 1.2 * least < work(0.05 * all_of_them)
+
+
+@pytest.mark.parametrize("share", [0.6, 0.7, 0.8, 0.9])
+def test_slabs_wait_in_a_doublings_scratch_but_not_while_it_runs(tiny, monkeypatch, share):
+    networks, latent, held, run = decoder(tiny), uneven(16, 3, 3), [], seamless._Decoding._run
+
+    def weighed(decoding, slab, depth, *args, **given):
+        held.append((decoding._stages[depth].doubles, sum(each.state.nbytes for each in decoding._waiting)))
+        return run(decoding, slab, depth, *args, **given)
+
+    def work(kept, scratch):
+        held.clear()
+        decode_seamlessly(networks, latent, Slabs(0, 16, 8, kept, scratch_bytes=scratch))
+        assert all(size <= kept + (0 if doubles else scratch) for doubles, size in held)
+        return len(held)
+
+    monkeypatch.setattr(seamless._Decoding, "_run", weighed)
+    work(math.inf, 0)
+    all_of_them = max(size for _, size in held)
+    assert work(share * all_of_them, all_of_them // 4) < work(share * all_of_them, 0)
 
 
 def test_if_memory_runs_out_fewer_slabs_are_kept(tiny, monkeypatch):

@@ -90,10 +90,10 @@ def test_under_a_cap_a_small_tensor_does_not_hold_a_large_block():
     assert output_of(start_python(code)) == "done"
 
 
-def test_a_segment_that_is_expanded_to_the_cap_gives_no_pages_back():
+def test_memory_that_is_reserved_up_to_the_cap_is_one_block_and_is_not_given_back():
     code = """
         import torch
-        from monai_trt.maisi.job.memory import capped, expand_to_cap, expandable_segments
+        from monai_trt.maisi.job.memory import capped, expandable_segments, reserve_up_to_cap
 
         def retries_for(*gigabytes):
             before = torch.cuda.memory_stats()["num_alloc_retries"]
@@ -103,8 +103,13 @@ def test_a_segment_that_is_expanded_to_the_cap_gives_no_pages_back():
 
         with capped(gpu := torch.device("cuda", 0), 2 + 3), expandable_segments(gpu):
             assert retries_for(1.5, 2) == 1
-            expand_to_cap(gpu)
-            assert torch.cuda.memory_allocated() == 0 and 2.5e9 < torch.cuda.memory_reserved() <= 3e9
+            torch.cuda.empty_cache()
+            gap, lasting = (torch.empty(size, dtype=torch.uint8, device=gpu) for size in (10**9, 10**7))
+            del gap
+            reserve_up_to_cap(gpu, 0.5e9)
+            assert torch.cuda.memory_reserved() < 1.1e9
+            reserve_up_to_cap(gpu, 2.4e9)
+            assert torch.cuda.memory_allocated() < 2e7 and 2.5e9 < torch.cuda.memory_reserved() <= 3e9
             assert retries_for(1.5, 2, 2.4) == 0
         print("done")
     """
