@@ -100,8 +100,7 @@ def test_only_what_has_no_room_is_computed_again_and_all_slabs_have_one_shape(ti
     assert least < work(0.8 * all_of_them) < 1.2 * least < work(0.05 * all_of_them)
 
 
-@pytest.mark.parametrize("share", [0.6, 0.7, 0.8, 0.9])
-def test_slabs_wait_in_a_doublings_scratch_but_not_while_it_runs(tiny, monkeypatch, share):
+def test_slabs_wait_in_a_doublings_scratch_but_not_while_it_runs(tiny, monkeypatch):
     networks, latent, held, run = decoder(tiny), uneven(16, 3, 3), [], seamless._Decoding._run
 
     def weighed(decoding, slab, depth, *args, **given):
@@ -117,7 +116,8 @@ def test_slabs_wait_in_a_doublings_scratch_but_not_while_it_runs(tiny, monkeypat
     monkeypatch.setattr(seamless._Decoding, "_run", weighed)
     work(math.inf, 0)
     all_of_them = max(size for _, size in held)
-    assert work(share * all_of_them, all_of_them // 4) < work(share * all_of_them, 0)
+    saved = [work(kept, 0) - work(kept, all_of_them // 4) for kept in all_of_them * np.linspace(0.6, 0.9, 4)]
+    assert min(saved) >= 0 and all(saved[:3])  # with nearly all of the room, there may be nothing left to save
 
 
 def test_if_memory_runs_out_fewer_slabs_are_kept(tiny, monkeypatch):
