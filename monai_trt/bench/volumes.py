@@ -65,7 +65,7 @@ def measure_volumes(
 ) -> Iterator[VolumeResult]:
     """One result a size. `compiled` adds PyTorch at its best, and `settings` go to the `Sampler`.
 
-    The sizes build side by side. Each run is then measured in a process that has the GPU to itself.
+    Our engines for all sizes build side by side. Each run is then measured in a process that has the GPU to itself.
     """
     # A folder each, since builds that share one wait for its lock.
     runs = [
@@ -73,7 +73,8 @@ def measure_volumes(
     ]
     for run in runs:
         Sampler(**run)  # refuses bad settings before any process starts
-    peers = in_turns([partial(_measure_compiled, run) for run in runs], len(runs)) if compiled else ()
+    # One by one, since a peer that waited for its turn would hold its CUDA graphs' memory.
+    peers = in_turns([partial(_measure_compiled, run) for run in runs], 1) if compiled else ()
     best = [peer or Compiled(reason="its process died") for peer in peers] or [None] * len(runs)
     with _processes(len(runs)) as builders:
         cold = list(builders.map(_cold_start, runs))

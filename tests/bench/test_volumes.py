@@ -35,6 +35,16 @@ def test_a_size_is_measured_cold_warm_and_written(tmp_path, monkeypatch):
     assert f"in slabs {errors.in_slabs:.1e}" in volume_table(result)
 
 
+def test_a_compiled_peer_shares_the_gpu_with_no_other(tmp_path, monkeypatch):
+    def in_turns(jobs, at_once):
+        assert (len(jobs), at_once) == (2, 1)
+        raise InterruptedError
+
+    monkeypatch.setattr(volumes, "in_turns", in_turns)
+    with pytest.raises(InterruptedError):
+        next(measure_volumes([(32, 32, 32), (48, 48, 48)], 1, tmp_path, compiled=True, model="demo"))
+
+
 def test_a_bad_size_is_refused_before_any_process_starts(tmp_path):
     with pytest.raises(MaisiError, match="not a size"):
         parse_size("512x512")
