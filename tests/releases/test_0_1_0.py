@@ -28,12 +28,6 @@ def stored():
     return torch.load(STORED / "hooked.pt", weights_only=False)
 
 
-@pytest.fixture
-def on_cpu(monkeypatch):
-    """A seed's noise, and so its stamp, belongs to the kind of device."""
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-
-
 def contents(folder):
     return {
         file.name: file.read_bytes() for file in folder.iterdir() if file.name not in ("report.json", "datalist.json")

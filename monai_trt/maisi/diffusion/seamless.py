@@ -127,7 +127,7 @@ class _Decoding:
             self._norms[depth + 1] = self._stages[depth + 1].scale_and_shift(sum(sums) / voxels)
 
     def _room_for(self, slab: _Slab, depth: int) -> float:
-        """In bytes, for its state after this stage. It may always take the place of the last."""
+        """In bytes, for its state after this stage. One that is no larger than its last always has room."""
         earlier, later = self._waiting[: slab.index], self._waiting[slab.index + 1 :]
         room = self._slabs.kept_bytes - sum(other.state.nbytes for other in (*earlier, *later))
         if self._stages[depth].opens and all(self._scales[other.depth] == self._scales[depth] for other in later):
