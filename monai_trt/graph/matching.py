@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import sympy
 
 # The coordinate transformations of align_corners=False, and those that repeat each element, with their roundings.
 _CENTRED = ("half_pixel", "pytorch_half_pixel")
@@ -125,7 +126,8 @@ def doubled(node: ir.Node | None, mode: str) -> ir.Value | None:
     batch, channels, *sizes = shape_of(source)
     if scales is None:
         named = batch != ir.SymbolicDim(None)  # two unnamed sizes compare equal, and may differ
-        exact = named and shape_of(node.outputs[0]) == [batch, channels, *(2 * size for size in sizes)]
+        result = shape_of(node.outputs[0])
+        exact = named and result[:2] == [batch, channels] and all(map(_is_twice, result[2:], sizes))
     else:  # the shapes would not tell: a scale of 2.1 doubles a small size too, but samples elsewhere
         factors = constant(scales)
         exact = factors is not None and factors.numpy().tolist() == [1, 1, *[2] * len(sizes)]
@@ -144,6 +146,12 @@ def doubled(node: ir.Node | None, mode: str) -> ir.Value | None:
     return source if matches else None
 
 
+def _is_twice(large: Any, small: Any) -> bool:
+    if isinstance(large, int) and isinstance(small, int):
+        return large == 2 * small
+    return ir.SymbolicDim(None) not in (large, small) and sympy.sympify(f"({large}) - 2 * ({small})") == 0
+
+
 def upsampled_convolution(node: ir.Node, mode: str) -> ConvolutionNode | None:
     """The node, if it is a size-keeping convolution with kernel 3 after a doubling. Its source is the doubling's."""
     if not node.inputs or node.inputs[0] is None or (source := doubled(node.inputs[0].producer(), mode)) is None:
@@ -154,16 +162,12 @@ def upsampled_convolution(node: ir.Node, mode: str) -> ConvolutionNode | None:
     return replace(found, source=source) if keeps_sizes else None
 
 
-def samples(value: ir.Value | None) -> int:
-    """Returns a value's batch size. A dynamic batch counts as 1."""
-    batch = shape_of(value)[0]
-    return batch if isinstance(batch, int) else 1
-
-
 def is_image(value: ir.Value) -> bool:
-    """Whether a value is a float tensor with one to three spatial axes, of which only the batch may be dynamic.
-
-    Splitting three spatial axes in two takes all of TensorRT's 8 dimensions.
-    """
+    """Whether a value is a float tensor with a fixed number of channels, and one to three spatial axes."""
     shape = shape_of(value)
-    return value.dtype in _FLOATS and 3 <= len(shape) <= 5 and all(isinstance(n, int) for n in shape[1:])
+    return value.dtype in _FLOATS and 3 <= len(shape) <= 5 and isinstance(shape[1], int)
+
+
+def has_fixed_sizes(image: ir.Value) -> bool:
+    """Whether only an image's batch may vary."""
+    return all(isinstance(size, int) for size in shape_of(image)[1:])

@@ -1,35 +1,92 @@
-"""The sizes of a graph's values at one corner of a profile."""
+"""The sizes of a graph's values at the corners of a profile, from the formulas that the export gave them."""
+
+import json
+import math
+import operator
+import re
+from functools import lru_cache
 
 import onnx_ir as ir
-import sympy
 
 from monai_trt.options import Profile, Shape
 
+_SYMBOLS = "monai_trt.symbols"
+_ARITHMETIC = re.compile(r"([\w ()+*/%,-]|\.\d)+")  # with no attribute, string or index, so that nothing else can run
+_FUNCTIONS = {  # of torch's formulas
+    "Max": max,
+    "Min": min,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "CleanDiv": operator.floordiv,
+    "IntTrueDiv": operator.truediv,
+    "FloatTrueDiv": operator.truediv,
+    "ToFloat": float,
+    "TruncToInt": math.trunc,
+    "FloorToInt": math.floor,
+    "CeilToInt": math.ceil,
+    "floor": math.floor,
+    "ceiling": math.ceil,
+    "__builtins__": {},
+}
 
-def shape_at(value: ir.Value, graph: ir.Graph, profile: Profile, corner: int) -> Shape:
-    """Returns a value's shape at corner 0, 1 or 2 (min, opt or max). Raises ValueError if it is unknown."""
-    if value.name in profile:
-        return tuple(profile[value.name][corner])
-    symbols = {
-        str(axis): sympy.Integer(size)
-        for given in graph.inputs
-        if given.name in profile
-        for axis, size in zip(given.shape or (), profile[given.name][corner], strict=True)
-    }
-    try:
-        return tuple(
-            axis if isinstance(axis, int) else int(sympy.sympify(str(axis), symbols)) for axis in value.shape or ()
-        )
-    except TypeError:
-        raise ValueError(f"the shape {value.shape} of {value.name} does not follow from the inputs'") from None
+
+def note_ranges(graph: ir.Graph, profiles: tuple[Profile, ...]) -> None:
+    """Stores in a graph the values of its symbols at each corner. A part keeps those of its whole."""
+    symbols = [
+        {
+            str(axis): size
+            for given in graph.inputs
+            if given.name in profile
+            for axis, size in zip(given.shape or (), profile[given.name][corner], strict=True)
+            if not isinstance(axis, int) and axis.value
+        }
+        for profile in profiles
+        for corner in range(3)
+    ]
+    graph.metadata_props.setdefault(_SYMBOLS, json.dumps(symbols))
+
+
+def corners(value: ir.Value | None) -> list[Shape]:
+    """Returns a value's shapes at min, opt and max of each profile, or nothing if they do not follow from those."""
+    if value is None or value.shape is None:
+        return []
+    noted = value.graph.metadata_props.get(_SYMBOLS, "[]") if value.graph is not None else "[]"
+    return list(_corners(tuple(axis if isinstance(axis, int) else str(axis) for axis in value.shape), noted))
+
+
+def usual_shape(value: ir.Value | None) -> Shape:
+    """Returns the shape for which a value's kernels are tuned. Its `corners` must be known."""
+    return corners(value)[1]
 
 
 def profiles_of_part(part: ir.Model, whole: ir.Model, profiles: tuple[Profile, ...]) -> tuple[Profile, ...]:
-    """The range of each of a part's inputs. Raises ValueError if one cannot be worked out."""
-    return tuple(
-        {
-            str(value.name): tuple(shape_at(value, whole.graph, profile, corner) for corner in range(3))
-            for value in part.graph.inputs
-        }
-        for profile in profiles
-    )
+    """Returns the range of each of a part's inputs. Raises ValueError if one cannot be worked out."""
+    note_ranges(whole.graph, profiles)
+    part.graph.metadata_props[_SYMBOLS] = whole.graph.metadata_props[_SYMBOLS]
+
+    def range_of(value: ir.Value, index: int) -> tuple[Shape, ...]:
+        if shapes := corners(value)[3 * index : 3 * index + 3] or profiles[index].get(str(value.name)):
+            return tuple(shapes)
+        raise ValueError(f"the shape {value.shape} of {value.name} does not follow from the inputs'")
+
+    inputs = part.graph.inputs
+    return tuple({str(value.name): range_of(value, index) for value in inputs} for index in range(len(profiles)))
+
+
+@lru_cache(4096)
+def _corners(axes: tuple[int | str, ...], noted: str) -> tuple[Shape, ...]:
+    try:
+        return tuple(
+            tuple(axis if isinstance(axis, int) else _evaluated(axis, symbols) for axis in axes)
+            for symbols in json.loads(noted) or [{}] * 3
+        )
+    except (ArithmeticError, NameError, SyntaxError, TypeError):
+        return ()
+
+
+def _evaluated(formula: str, symbols: dict[str, int]) -> int:
+    if formula in symbols:
+        return symbols[formula]
+    if not _ARITHMETIC.fullmatch(formula):
+        raise NameError(formula)
+    return int(eval(formula, _FUNCTIONS, symbols))

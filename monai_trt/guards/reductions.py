@@ -28,7 +28,7 @@ Launch = Callable[[str, tuple[int, int], torch.Tensor, tuple[int, ...]], None]
 
 def compiled() -> bytes:
     """The machine code for the current GPU."""
-    return nvrtc.compiled(["reductions"], None, MACROS)()
+    return nvrtc.compiled(["reductions"], None, MACROS)().cubin
 
 
 @cache

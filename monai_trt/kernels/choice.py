@@ -1,13 +1,18 @@
 """Chooses among the ways to compute a layer, by timing them on the GPU at hand."""
 
+import json
+import math
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Protocol
 
 import onnx_ir as ir
 
-from monai_trt.graph.matching import samples, shape_of
+from monai_trt.cache import memos
+from monai_trt.graph.matching import constant, shape_of
+from monai_trt.graph.sizes import usual_shape
 from monai_trt.kernels.nodes import NoCompiler
+from monai_trt.options import Shape
 from monai_trt.reporting import Log
 
 CUT = 6e-6  # seconds that a step of its own adds to a chain
@@ -22,7 +27,7 @@ class LayerTimer(Protocol):
         """Returns the time of the kernel nodes that `make` gives, run in order. `key` identifies them."""
 
     def backend(self, node: ir.Node) -> float:
-        """Returns the time of the node alone, as the backend runs it."""
+        """Returns the time of an `example`, as the backend runs it."""
 
     def floor(self, operations: float, elements: float) -> float:
         """Returns the least time for so much arithmetic, or for moving so many elements, whichever is longer."""
@@ -32,9 +37,39 @@ class LayerTimer(Protocol):
         """Threads on which the timer's GPU is the current one."""
 
 
-def outline(node: ir.Node) -> str:
+def example(node: ir.Node) -> ir.Node:
+    """Returns a copy of a node in a graph of its own, with the fixed sizes at which it is timed.
+
+    Those are the first that such a layer has had in its class of sizes, so that other scans and networks share times.
+    """
+    assert node.graph is not None
+    values = [*filter(None, node.inputs), node.outputs[0]]
+    own = json.dumps(list(map(usual_shape, values))).encode()
+    shapes = json.loads(memos.remembered("timings", size_class(node), lambda: own))
+    *given, result = (
+        ir.val(f"value_{index}", value.dtype, ir.Shape(shape), const_value=constant(value))
+        for index, (value, shape) in enumerate(zip(values, shapes, strict=True))
+    )
+    copy = ir.node(node.op_type, given, node.attributes, outputs=[result], metadata_props={**node.metadata_props})
+    inputs, opsets = [value for value in given if value.const_value is None], {"": node.graph.opset_imports[""]}
+    ir.Graph(inputs, [result], nodes=[copy], opset_imports=opsets, name="layer")
+    return copy
+
+
+def size_class(node: ir.Node) -> str:
+    """Returns a key that layers share if the same way is likely to be fastest for them."""
+    return outline(node, lambda value: _class_of(usual_shape(value)) if constant(value) is None else shape_of(value))
+
+
+def _class_of(shape: Shape) -> list[int]:
+    """The octave of its voxels, its channels, and each short axis in tiles of 8."""
+    batch, channels, *sizes = shape
+    return [(batch * math.prod(sizes) - 1).bit_length(), channels, *(min(-(-size // 8), 4) for size in sizes)]
+
+
+def outline(node: ir.Node, sizes_of: Callable[[ir.Value], object] = shape_of) -> str:
     """Returns a key with all that a node's time depends on."""
-    operands = [(value.dtype, samples(value), shape_of(value)[1:]) for value in node.inputs if value]
+    operands = [(value.dtype, sizes_of(value)) for value in node.inputs if value]
     return repr([node.op_type, operands, sorted((name, item.value) for name, item in node.attributes.items())])
 
 

@@ -24,6 +24,9 @@ __device__ inline void add_to_moments(float4& moments, Pair pair) {
   moments.z += values.y, moments.w += values.y * values.y;
 }
 
+// Divides a number below 2**31 by one of the sizes that `divisor` gives.
+#define DIVIDED(n, size) (int)((__umulhi(n, size##_factor) + (n)) >> size##_shift)
+
 // The activations.
 __device__ inline float identity(float x, float) { return x; }
 __device__ inline float leaky(float x, float slope) { return x < 0 ? slope * x : x; }

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from monai_trt.graph.matching import constant, is_a, is_image, only_reader, shape_of
+from monai_trt.graph.sizes import corners
 
 
 class Activation(NamedTuple):
@@ -41,10 +42,10 @@ def sum_after(image: ir.Value, *, per_channel: bool = False) -> tuple[ir.Value, 
     """The sum and what is added: another image, or with `per_channel` a value for each sample and channel."""
     if (reader := only_reader(image)) and is_a(reader, "Add"):
         (addend,) = (value for value in reader.inputs if value and value is not image)
-        shape = shape_of(image)
-        fits = shape_of(addend) == shape or (per_channel and shape_of(addend) == [*shape[:2], *[1] * len(shape[2:])])
-        named = shape[0] != ir.SymbolicDim(None)  # two unnamed sizes compare equal, and may differ
-        if fits and named and addend.dtype == image.dtype and constant(addend) is None:
+        shapes = corners(image)  # two formulas may differ although the export has required them to be equal
+        broadcast = [(*shape[:2], *[1] * len(shape[2:])) for shape in shapes]
+        fits = corners(addend) == shapes or (per_channel and corners(addend) == broadcast)
+        if shapes and fits and is_image(addend) and addend.dtype == image.dtype and constant(addend) is None:
             return reader.outputs[0], addend
     return image, None
 
@@ -54,5 +55,7 @@ def joined(image: ir.Value) -> tuple[ir.Value, ...]:
     node = image.producer()
     if node is None or not is_a(node, "Concat") or node.attributes.get_int("axis") not in (1, 1 - len(shape_of(image))):
         return (image,)
-    parts = tuple(value for value in node.inputs if value and is_image(value) and constant(value) is None)
+    parts = tuple(
+        value for value in node.inputs if value and is_image(value) and corners(value) and constant(value) is None
+    )
     return parts if len(node.inputs) == len(parts) == 2 and all(shape_of(part)[1] for part in parts) else (image,)

@@ -1,17 +1,22 @@
 """A compiled kernel as a node of the graph."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from monai_trt.errors import BuildError
 from monai_trt.graph.editing import Editor
-from monai_trt.graph.matching import shape_of
+from monai_trt.graph.matching import is_image, shape_of
+from monai_trt.graph.sizes import corners, usual_shape
+from monai_trt.kernels.sizing import Sizing
 
 HALVES: dict[ir.DataType | None, str] = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
-MOST_SAMPLES = 1024  # each gets blocks of its own, which small ones leave idle. CUDA stops at 65,535
+MOST_SAMPLES = 1024  # in a usual call. Each gets blocks of its own, which small ones leave idle
+LARGEST_GRID = 65535  # along its third axis
+MOST_VOXELS = 2**31 - 2**20  # they are counted in 32 bits, and a tile may overhang
 CHUNK = 8  # an image has its channels last if this divides them
 _DOMAIN = "monai_trt"
 
@@ -20,18 +25,23 @@ class NoCompiler(BuildError):
     """Triton or NVRTC is missing, so no kernel of its kind can be made."""
 
 
+class Code(NamedTuple):
+    """A compiled kernel."""
+
+    cubin: bytes
+    shared_bytes: int = 0
+
+
 @dataclass(frozen=True)
 class Kernel:
-    """A kernel of ours. It takes the addresses of its node's inputs, outputs and weights, and then its slopes.
+    """A kernel of ours. It takes the addresses of its node's inputs, outputs and weights, its slopes, and its sizes.
 
     Its code and its packed weights are made when they are needed, so that many threads can share that work.
     """
 
     function: str
-    blocks: tuple[int, int]  # the grid's third axis is the batch, the only size that may be dynamic
-    threads: int
-    shared_bytes: int
-    cubin: Callable[[], bytes]
+    sizing: Sizing
+    code: Callable[[], Code]
     weights: Callable[[], bytes] = bytes
     slopes: tuple[float, ...] = ()
     channels_last: bool = True  # for its operands in fp16 or bf16
@@ -87,3 +97,15 @@ def can_be_channels_last(value: ir.Value) -> bool:
     """Whether a value is a 2D or 3D image in half precision, with channels in multiples of 8."""
     shape = shape_of(value)
     return value.dtype in HALVES and len(shape) in (4, 5) and isinstance(shape[1], int) and shape[1] % CHUNK == 0
+
+
+def suits_kernels(image: ir.Value) -> bool:
+    """Whether a value is an image whose sizes are known, and within the kernels' limits over their whole range."""
+    shapes = corners(image) if is_image(image) else []
+    fits = all(shape[0] <= LARGEST_GRID and math.prod(shape[2:]) <= MOST_VOXELS for shape in shapes)
+    return bool(shapes) and fits and shapes[1][0] <= MOST_SAMPLES and 0 not in shapes[1]
+
+
+def elements(value: ir.Value | None) -> int:
+    """Returns the number of a value's elements in a usual call."""
+    return math.prod(usual_shape(value))

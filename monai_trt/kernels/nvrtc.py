@@ -1,7 +1,7 @@
 """Compiles the CUDA sources under this folder. NVRTC comes with PyTorch, and needs no GPU."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -10,19 +10,33 @@ import onnx_ir as ir
 from monai_trt.cache import memos
 from monai_trt.errors import BuildError
 from monai_trt.kernels import gpu
-from monai_trt.kernels.nodes import NoCompiler
+from monai_trt.kernels.nodes import Code, NoCompiler
 
 
-def compiled(sources: Sequence[str], dtype: ir.DataType | None, macros: Mapping[str, Any]) -> Callable[[], bytes]:
+def compiled(
+    sources: Sequence[str],
+    dtype: ir.DataType | None,
+    macros: Mapping[str, Any],
+    sizes: Sequence[str] = (),
+    shared_bytes: int = 0,
+) -> Callable[[], Code]:
     """Returns a function that compiles the sources for the current GPU, or takes their code from the cache.
 
-    `sources` are paths under this folder, without their suffix. Each macro gets its name in capitals.
+    `sources` are paths under this folder, without their suffix. Each macro gets its name in capitals, and
+    `sizes` are the fields of the struct `Sizes`.
     """
     half = '"f16"' if dtype == ir.DataType.FLOAT16 else '"bf16"'
     lines = [_definition(name, value) for name, value in {**macros, "half": half}.items()]
-    lines += [(files(__package__) / f"{name}.cu").read_text() for name in ("common", *sources)]
+    lines += ["struct Sizes {", *(f"alignas(8) int {name};" for name in sizes), "};"]  # a launch's slots have 8 bytes
+    lines += map(_source, ("common", *sources))
     target = "90a" if gpu.architecture() == gpu.HOPPER else gpu.architecture()  # which has Hopper's own instructions
-    return partial(_remembered, "\n".join(lines), sources[-1], f"--gpu-architecture=sm_{target}".encode(), version())
+    job = "\n".join(lines), sources[-1], f"--gpu-architecture=sm_{target}".encode(), version()
+    return lambda: Code(_remembered(*job), shared_bytes)
+
+
+@cache
+def _source(name: str) -> str:
+    return (files(__package__) / f"{name}.cu").read_text()
 
 
 def _definition(name: str, value: Any) -> str:

@@ -1,23 +1,31 @@
 """Compiles a Triton kernel ahead of time. That needs no GPU, and the result runs without Triton."""
 
-import importlib
-import json
-from collections import namedtuple
-from contextlib import suppress
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, distribution
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from packaging.version import Version
 
 from monai_trt.cache import memos
 from monai_trt.errors import BuildError
-from monai_trt.kernels import gpu
-from monai_trt.kernels.nodes import Kernel, NoCompiler
+from monai_trt.kernels import gpu, triton_worker
+from monai_trt.kernels.nodes import Code, NoCompiler
+from monai_trt.kernels.triton_worker import Job
 
 _FIRST_RELEASES = {110: (3, 7), 121: (3, 6)}  # whose assembler knows these GPUs
 _NEWEST = 121
 _DISTRIBUTIONS = ("triton", "pytorch-triton", "triton-windows")
+_MISSING = "not installed"
+
+_pools: list["_Pool"] = []  # of the builds that are running
 
 
 @cache
@@ -26,63 +34,109 @@ def version() -> str:
     for name in _DISTRIBUTIONS:
         with suppress(PackageNotFoundError):
             return distribution(name).version
-    return "not installed"
+    return _MISSING
 
 
 def compiled(
     folder: str,
     function: str,
     arguments: dict[str, str],
-    constants: dict[str, Any],
-    blocks: tuple[int, int],
-    warps: int,
-    stages: int,
-) -> Kernel:
-    """Compiles `function` in the source.py of `folder`. It takes the arguments, and then the constants as `S`."""
-    job = folder, function, arguments, constants, warps, stages, gpu.architecture()
-    description, _, cubin = memos.remembered("kernels", [job, version()], partial(_compiled, *job)).partition(b"\n")
-    name, threads, shared_bytes = json.loads(description)
-    return Kernel(name, blocks, threads, shared_bytes, lambda: cubin)
-
-
-def _compiled(
-    folder: str,
-    function: str,
-    arguments: dict[str, str],
+    sizes: tuple[str, ...],
     constants: dict[str, Any],
     warps: int,
     stages: int,
-    architecture: int,
-) -> bytes:
-    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(arguments.values()) if "*" in kind}
+) -> Callable[[], Code]:
+    """Returns a function that compiles a `Job` for the current GPU, or takes its code from the cache."""
+    # The driver compiles Ampere's PTX for any later GPU.
+    target = (gpu.architecture(), "cubin") if _can_assemble(gpu.architecture(), version()) else (gpu.AMPERE, "ptx")
+    return partial(_remembered, Job(folder, function, arguments, sizes, constants, warps, stages, *target))
+
+
+@contextmanager
+def workers() -> Iterator[None]:
+    """Within the block, kernels compile in other processes if those can be started, and else in this one."""
+    pool = None
+    if hasattr(os, "fork") and version() != _MISSING and not getattr(sys, "frozen", False):
+        with suppress(OSError):
+            _pools.append(pool := _Pool())
     try:
-        import triton
-        from triton.backends.compiler import GPUTarget
+        yield
+    finally:
+        if pool:
+            _pools.remove(pool)
+            pool.close()
 
-        kernel = getattr(importlib.import_module(f"{__package__}.{folder}.source"), function)
+
+def _remembered(job: Job) -> Code:
+    shared_bytes, _, cubin = memos.remembered("kernels", [job, version()], partial(_compiled, job)).partition(b"\n")
+    return Code(cubin, int(shared_bytes))
+
+
+def _compiled(job: Job) -> bytes:
+    answer = next((pool.answer(job) for pool in _pools[-1:]), None) or _answer_here(job)
+    if isinstance(answer, str):
+        raise BuildError(f"Triton could not compile {job.function} ({answer}).")
+    return b"%d\n%b" % answer
+
+
+def _answer_here(job: Job) -> tuple[int, bytes] | str:
+    try:
+        import triton  # noqa: F401
+
+        triton_worker.source_in(job.folder)
     except Exception as error:
         raise NoCompiler(f"Triton cannot be used ({type(error).__name__}: {error}).") from error
-    is_native = _can_assemble(architecture, triton.__version__)
     try:
-        source = triton.compiler.ASTSource(kernel, arguments | {"S": "constexpr"}, {"S": record(constants)}, aligned)
-        options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-        built = triton.compile(source, GPUTarget("cuda", architecture if is_native else gpu.AMPERE, 32), options)
+        return triton_worker.compile_job(job)
     except Exception as error:
-        raise BuildError(f"Triton could not compile {function} ({type(error).__name__}: {error}).") from error
-    # The driver compiles Ampere's PTX for any later GPU.
-    code = built.asm["cubin"] if is_native else built.asm["ptx"].encode() + b"\0"
-    metadata = built.metadata
-    return json.dumps([metadata.name, 32 * metadata.num_warps, metadata.shared]).encode() + b"\n" + code
+        return f"{type(error).__name__}: {error}"
+
+
+class _Pool:
+    """One process that imports Triton at once, and forks a worker for each thread that asks."""
+
+    def __init__(self) -> None:
+        self._idle: list[Connection] = []
+        self._requests, theirs = socket.socketpair()
+        path = os.pathsep.join(map(str, sys.path))
+        with theirs:
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", triton_worker.__file__],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+                process_group=0,  # which Ctrl-C does not reach
+            )
+
+    def answer(self, job: Job) -> tuple[int, bytes] | str | None:
+        """Returns a job's result or its error, or None if a worker did not start or has died."""
+        with suppress(EOFError, OSError):
+            worker = self._worker()
+            worker.send(tuple(job))
+            answer = worker.recv()
+            self._idle.append(worker)
+            return answer
+        return None
+
+    def _worker(self) -> Connection:
+        with suppress(IndexError):
+            return self._idle.pop()
+        ours, theirs = Pipe()
+        with theirs:
+            socket.send_fds(self._requests, [b"w"], [theirs.fileno()])
+        return ours
+
+    def close(self) -> None:
+        """Ends all its processes."""
+        with suppress(OSError):
+            os.killpg(self._server.pid, signal.SIGKILL)
+        self._server.wait()
+        self._requests.close()
+        self._idle.clear()
 
 
 def _can_assemble(architecture: int, release: str) -> bool:
     """Whether Triton knows this GPU. It is asked beforehand, since an unknown one can abort the process."""
-    return architecture <= _NEWEST and Version(release).release >= _FIRST_RELEASES.get(architecture, ())
-
-
-def record(fields: dict[str, Any]) -> Any:
-    """Constants under one name, which a kernel can hand to the functions that it calls."""
-    from triton.language import constexpr
-
-    make: Any = namedtuple
-    return make("Record", fields)(*map(constexpr, fields.values()))
+    first = _FIRST_RELEASES.get(architecture)
+    return architecture <= _NEWEST and (not first or (release != _MISSING and Version(release).release >= first))

@@ -232,5 +232,18 @@ def case(name):
     return model, rand(*shape, dtype=next(model.parameters()).dtype), kernels
 
 
+RANGED = ["activations", "skip", "UNETR", "grouped", "thick slices", "UNet", "nearest", "bilinear", "attention"]
+
+
+def range_around(model, x):
+    """As `input_profiles`: from an input's sizes to three times those."""
+    name, *_ = inspect.signature(model.forward).parameters
+    return [{name: [x.shape, x.shape, (4, x.shape[1], *(3 * size for size in x.shape[2:]))]}]
+
+
+def grown(x, batch, *factors):
+    return rand(batch, x.shape[1], *(size * factor for size, factor in zip(x.shape[2:], factors, strict=False)))
+
+
 def as_tuple(result):
     return (result,) if isinstance(result, torch.Tensor) else result

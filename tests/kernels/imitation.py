@@ -11,10 +11,11 @@ import pytest
 import torch
 from torch import nn
 
-from monai_trt.graph.matching import shape_of
 from monai_trt.kernels import nvrtc, triton_compiler
-from monai_trt.kernels.nodes import Kernel, can_be_channels_last, kernel_of
+from monai_trt.kernels.nodes import can_be_channels_last, kernel_of
 from monai_trt.kernels.partition.cutting import cut_at_kernels
+from monai_trt.kernels.sizing import Stored
+from monai_trt.kernels.triton_worker import record
 from tests.graph.rewrites import cases
 
 DTYPES = {ir.DataType.FLOAT: torch.float32, ir.DataType.FLOAT16: torch.float16, ir.DataType.BFLOAT16: torch.bfloat16}
@@ -24,12 +25,9 @@ DTYPES = {ir.DataType.FLOAT: torch.float32, ir.DataType.FLOAT16: torch.float16, 
 def uncompiled():
     """A kernel's constants take the place of its code."""
 
-    def compiled(folder, function, pointers, constants, blocks, *_):
-        return Kernel(function, blocks, 0, 0, lambda: constants)
-
     with (
-        patch.object(triton_compiler, "compiled", compiled),
-        patch.object(nvrtc, "compiled", lambda *args: lambda: args[-1]),
+        patch.object(triton_compiler, "compiled", lambda *args: lambda: args[4]),
+        patch.object(nvrtc, "compiled", lambda *args: lambda: args[2]),
     ):
         yield
 
@@ -50,15 +48,24 @@ def scaled(image, scale, shift):
     return (image.flatten(2) * scale[..., None] + shift[..., None]).view_as(image)
 
 
+def launch_of(node, inputs):
+    kernel, shapes = kernel_of(node), (tuple(getattr(each, "shape", each)) for each in inputs)
+    stored = Stored.from_json(kernel.sizing.to_json())
+    assert stored == kernel.sizing
+    return stored.launch([next(shapes) if is_given else () for is_given in kernel.given])
+
+
 def on_memory(launch, node, *inputs):
     """Hands `launch` the node's inputs and outputs as they lie in memory."""
 
     def stored(value, tensor):
         return (tensor.movedim(1, -1) if can_be_channels_last(value) else tensor).to(DTYPES[value.dtype]).contiguous()
 
-    first = inputs[0]
-    outputs = [stored(value, first.new_full([len(first), *shape_of(value)[1:]], torch.nan)) for value in node.outputs]
-    launch(node, list(map(stored, node.inputs, inputs)), outputs)
+    planned = launch_of(node, inputs)
+    outputs = [
+        stored(x, inputs[0].new_full(shape, torch.nan)) for x, shape in zip(node.outputs, planned.results, strict=True)
+    ]
+    launch(node, [x.shape for x in inputs], list(map(stored, node.inputs, inputs)), outputs)
     return [
         (tensor.movedim(-1, 1) if can_be_channels_last(value) else tensor).float()
         for value, tensor in zip(node.outputs, outputs, strict=True)
@@ -82,15 +89,23 @@ def _without_waste():
         yield
 
 
-def interpret(node, inputs, outputs):
+def interpret(node, shapes, inputs, outputs):
     from monai_trt.kernels.convolution import source
 
     kernel, given = kernel_of(node), iter(inputs)
     operands = [next(given) if is_given else torch.empty(1) for is_given in kernel.given]
     weights = torch.tensor(np.frombuffer(kernel.weights(), np.float16))
-    launch = getattr(source, kernel.function)[*kernel.blocks, len(inputs[0])]
+    planned = launch_of(node, shapes)
+    launch = getattr(source, kernel.function)[*planned.blocks, len(inputs[0])]
     with _without_waste():
-        launch(*operands, *outputs, weights, *map(float, kernel.slopes), SimpleNamespace(**kernel.cubin()))
+        launch(
+            *operands,
+            *outputs,
+            weights,
+            *map(float, kernel.slopes),
+            record(planned.sizes),
+            SimpleNamespace(**kernel.code()),
+        )
 
 
 def imitate(node, *inputs):
@@ -98,22 +113,27 @@ def imitate(node, *inputs):
     if node.op_type == "cudnn":
         weight = torch.tensor(np.frombuffer(kernel.weights(), np.float16)).view(kernel.weight_shape).float()
         return [getattr(nn.functional, f"conv{weight.ndim - 2}d")(*inputs, weight, **kernel.settings)]
-    given, macros = [next(remaining) if is_given else None for is_given in kernel.given], kernel.cubin()
+    given, macros = [next(remaining) if is_given else None for is_given in kernel.given], kernel.code()
     match node.op_type:
         case "attend":
-            return [nn.functional.scaled_dot_product_attention(*inputs, scale=macros["scale"] * np.log(2))]
+            return [nn.functional.scaled_dot_product_attention(*inputs, scale=kernel.slopes[0] * np.log(2))]
+        case "conversion":
+            return inputs
         case "doubling":
             mode = "nearest" if macros["nearest"] else {2: "bilinear", 3: "trilinear"}[macros["axes"]]
             return [sum(inputs[1:], nn.functional.interpolate(inputs[0], scale_factor=2, mode=mode))]
         case "moments":
-            moments, values = torch.zeros(len(inputs[0]), *node.outputs[0].shape[1:]), inputs[0].flatten(2).double()
+            moments, values = torch.zeros(launch_of(node, inputs).results[0]), inputs[0].flatten(2).double()
             moments[:, 0] = torch.stack([values.sum(2), values.square().sum(2)], -1)
             return [moments]
         case "affine":
+            planned, members = launch_of(node, inputs), macros["members"]
+            sums = torch.cat([moments.sum(1) for moments in inputs[:-1]], 1).unflatten(1, (-1, members)).sum(2)
+            mean, square = (sums.repeat_interleave(members, 1) / (members * planned.sizes["voxels"])).unbind(-1)
+            if macros["gives_means"]:
+                return [each.view(planned.results[0]) for each in (mean, square)]
             gamma, beta = torch.tensor(np.frombuffer(kernel.weights(), np.float32)).view(2, -1)
-            sums = torch.cat([moments.sum(1) for moments in inputs], 1).unflatten(1, (-1, macros["members"])).sum(2)
-            mean, square = (sums.repeat_interleave(macros["members"], 1) / macros["count"]).unbind(-1)
-            scale = gamma * (square - mean**2 + macros["epsilon"]).rsqrt()
+            scale = gamma * (square - mean**2 + kernel.slopes[0]).rsqrt()
             return [scale, beta - mean * scale]
         case "normalise":
             result = scaled(torch.cat([image for image in given[:2] if image is not None], 1), *given[2:4])

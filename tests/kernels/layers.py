@@ -34,6 +34,9 @@ class Case:
     shape: list[int]
     dtype: torch.dtype
 
+    def variants(self, family):
+        return list(family.variants(self.region.fusion, self.region.fusion.geometry.sizes(self.shape)))
+
 
 def case_of(module, shape, precision="fp16", **neighbours):
     dtype = torch.float16 if precision == "fp16" else torch.bfloat16
@@ -48,7 +51,7 @@ def case_of(module, shape, precision="fp16", **neighbours):
     layer, result = layer_of(low), low.outputs[0]
     names = {place: activation.name for place, activation in neighbours.items() if isinstance(activation, Activation)}
     slopes = tuple((neighbours.get(place) or IDENTITY).slope for place in ("before", "after", "last"))
-    fusion = Fusion(result.dtype, layer.geometry, shape[0], **neighbours | names)
+    fusion = Fusion(result.dtype, layer.geometry, **neighbours | names)
     sources = tuple(ir.val("s", result.dtype, ir.Shape([shape[0], n, *shape[2:]])) for n in fusion.shares if n)
     addend = (
         ir.val("a", result.dtype, ir.Shape([*result.shape[:2], *[1] * len(shape[2:])])) if fusion.broadcasts else result
@@ -107,9 +110,9 @@ def dense_layer(seed, precision="fp16"):
     return case_of(module, [seed % 3 + 1, inputs, *sizes], precision, **neighbours)
 
 
-def assert_computes(case, variant, run):
+def assert_computes(case, variant, run, shape=None):
     """Each voxel is checked, since a wrong border would vanish in a norm. `run` takes a node and its inputs."""
-    fusion, nodes = variant.fusion, alone(case.region, variant)
+    fusion, nodes = variant.fusion, alone(case.region, variant, shape or case.shape)
     made = {value for each in nodes for value in each.outputs}
     given = [value for each in nodes for value in each.inputs if value not in made]
     values = {value: torch.randn(*value.shape, device=DEVICE).to(case.dtype).float() for value in given}

@@ -40,7 +40,7 @@ class Clock(Lottery):
     def kernels(self, key, make):
         if make()[0].op_type == "cudnn":
             return self.cudnn
-        self.asked.append(kernel_of(make()[0]).cubin())
+        self.asked.append(kernel_of(make()[0]).code())
         return self.ours[len(self.asked) - 1]
 
 
@@ -52,8 +52,8 @@ def test_the_fastest_is_chosen_and_equal_layers_are_timed_once(theirs, ours, win
     lift_limits(monkeypatch)
     graph, clock = graph_of(nn.Sequential(conv(), conv()), rand(*VOLUME)), Clock(theirs=theirs, ours=ours)
     with uncompiled():
-        fused = with_kernels(graph.model, False, clock, LOG)
-    chosen = [kernel_of(node).cubin() for node in fused.graph if node.op_type == "dense"] if fused else []
+        fused = with_kernels(graph.model, (), False, clock, LOG)
+    chosen = [kernel_of(node).code() for node in fused.graph if node.op_type == "dense"] if fused else []
     assert len(clock.asked) == len(ours) and chosen == ([] if winner is None else [clock.asked[winner]] * 2)
 
 
@@ -61,8 +61,8 @@ def test_layers_that_differ_in_their_activations_share_a_search(monkeypatch):
     lift_limits(monkeypatch)
     graph = graph_of(nn.Sequential(conv(), nn.GELU(), conv(), nn.ReLU()), rand(*VOLUME))
     with uncompiled():
-        fused = with_kernels(graph.model, False, clock := Clock(theirs=1, ours=(0.2, 0.1)), LOG)
-    chosen = [kernel_of(node).cubin() for node in fused.graph if node.op_type == "dense"]
+        fused = with_kernels(graph.model, (), False, clock := Clock(theirs=1, ours=(0.2, 0.1)), LOG)
+    chosen = [kernel_of(node).code() for node in fused.graph if node.op_type == "dense"]
     assert [(each["after"], each["rows"]) for each in chosen] == [
         (name, clock.asked[1]["rows"]) for name in ("gelu", "leaky")
     ]
@@ -73,7 +73,7 @@ def test_a_family_whose_likeliest_is_far_behind_ends_the_search(monkeypatch, lik
     lift_limits(monkeypatch)
     clock = Clock(theirs=1, ours=(0.1, 0.3, 0.3, likeliest, 0.3))
     with uncompiled():
-        with_kernels(graph_of(conv(), rand(*VOLUME)).model, True, clock, LOG)
+        with_kernels(graph_of(conv(), rand(*VOLUME)).model, (), True, clock, LOG)
     assert len(clock.asked) == tried
 
 
@@ -82,12 +82,12 @@ def test_cudnn_is_in_the_race(theirs, cudnn, winner, monkeypatch):
     lift_limits(monkeypatch)
     with uncompiled():
         clock = Clock(theirs=theirs, ours=(0.1,) * 3, cudnn=cudnn)
-        fused = with_kernels(graph_of(conv(), rand(*VOLUME)).model, False, clock, LOG)
+        fused = with_kernels(graph_of(conv(), rand(*VOLUME)).model, (), False, clock, LOG)
     assert (fused and next(filter(kernel_of, fused.graph)).op_type) == winner
 
 
 def test_a_small_network_is_not_worth_compiling_for():
-    assert with_kernels(graph_of(conv(), rand(*VOLUME)).model, True, Clock(), LOG) is None
+    assert with_kernels(graph_of(conv(), rand(*VOLUME)).model, (), True, Clock(), LOG) is None
 
 
 @pytest.mark.parametrize("layer", [conv(), conv(16, 3, stride=2), nn.ConvTranspose3d(16, 8, 2, 2)], ids=str)
@@ -115,7 +115,7 @@ def raced(monkeypatch, network):
     lift_limits(monkeypatch)
     log = Log(None, "net")
     fused = with_kernels(
-        graph_of(network, rand(*VOLUME)).model, False, GpuLayerTimer(DEVICE, "fp16", {}, THREADS, log), log
+        graph_of(network, rand(*VOLUME)).model, (), False, GpuLayerTimer(DEVICE, "fp16", {}, THREADS, log), log
     )
     return [node.op_type for node in fused.graph if kernel_of(node) and node.op_type != "finish"]
 

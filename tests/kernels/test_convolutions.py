@@ -1,5 +1,6 @@
 """Every variant of the kernels, by itself."""
 
+import random
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +12,8 @@ from torch import nn
 
 from monai_trt.graph.matching import NormNode
 from monai_trt.kernels import gpu, nvrtc
-from monai_trt.kernels.attention.settings import AttentionSettings
+from monai_trt.kernels.attention import settings as attention
+from monai_trt.kernels.conversion import matcher as conversion
 from monai_trt.kernels.convolution import resident, streamed, tiled
 from monai_trt.kernels.convolution.nodes import alone
 from monai_trt.kernels.doubling import matcher as doubling
@@ -30,14 +32,20 @@ EVERYTHING = {"after": Activation("gelu"), "last": Activation("silu"), "gives_mo
 
 
 def one_tiled(case, seed):
-    variants = list(tiled.variants(case.region.fusion))
+    variants = case.variants(tiled)
     return variants[seed % len(variants)]
+
+
+def other_shape(case, seed):
+    """One that the variant was not chosen for."""
+    rng = random.Random(seed)
+    return [rng.randint(1, 3), case.shape[1], *(max(size + rng.randint(-20, 6), 5) for size in case.shape[2:])]
 
 
 def interpret_layers():
     with uncompiled():
         for seed in range(32):
-            assert_computes(case := any_layer(seed), one_tiled(case, seed), imitate)
+            assert_computes(case := any_layer(seed), one_tiled(case, seed), imitate, other_shape(case, seed))
     print("all agree")
 
 
@@ -49,23 +57,21 @@ def test_any_layer_in_tritons_interpreter(monkeypatch):
 @pytest.mark.parametrize("architecture", [80, 86, 89, 90, 100, 120])
 def test_the_portable_kernels_compile_for(monkeypatch, architecture):
     monkeypatch.setattr(gpu, "architecture", lambda: architecture)
-    image, moments = (
-        ir.val("image", ir.DataType.FLOAT16, ir.Shape([1, 8, 4, 4])),
-        ir.val("m", shape=ir.Shape([1, 4, 8, 2])),
-    )
+    image, wide = (ir.val("x", dtype, ir.Shape([1, 8, 4, 4])) for dtype in (ir.DataType.FLOAT16, ir.DataType.FLOAT))
     kernels = [
-        AttentionSettings(1, 1, 64, 64, 32, 1.0).kernel(),
+        attention.variants(32)[0].kernel(1.0),
+        conversion._kernel(wide, image, image.dtype, moves=1),
         norm.moments_kernel(image),
         doubling._kernel(image, is_nearest=False, adds=True),
-        norm.affine_kernel(NormNode(image, 2, np.ones(8), np.ones(8), 1e-5), [moments]),
+        norm.affine_kernel(NormNode(image, 2, np.ones(8), np.ones(8), 1e-5), 8),
         norm.normalise_kernel(image, norm.NormaliseSettings(1, True, False, True, Activation("silu"))),
     ]
     for groups in (1, 64):
         case = case_of(nn.Conv3d(64, 64, 3, groups=groups), [1, 64, 9, 9, 9], **EVERYTHING)
-        kernels += map(kernel_of, alone(case.region, one_tiled(case, 0)))
+        kernels += map(kernel_of, alone(case.region, one_tiled(case, 0), case.shape))
     assert {"dense", "finish", "depthwise"} < {kernel.function for kernel in kernels}
-    assert all(f"sm_{architecture}".encode() in kernel.cubin() for kernel in kernels)
-    assert max(kernel.shared_bytes for kernel in kernels) <= 99 * 1024  # which every one of them has
+    assert all(f"sm_{architecture}".encode() in kernel.code().cubin for kernel in kernels)
+    assert max(kernel.code().shared_bytes for kernel in kernels) <= 99 * 1024  # which every one of them has
 
 
 @pytest.mark.parametrize("seed", [7, 26, 33])
@@ -73,7 +79,7 @@ def test_no_index_is_computed_in_pairs_of_16_bits(seed, monkeypatch):
     """Layers with three channels then gave wrong results on Hopper."""
     built, compile_kernel = [], triton.compile
     monkeypatch.setattr(triton, "compile", lambda *args: built.append(compile_kernel(*args)) or built[-1])
-    alone((case := any_layer(seed)).region, one_tiled(case, seed))
+    one_tiled(any_layer(seed), seed).code()()
     assert built and not any("s16x2" in kernel.asm["ptx"] for kernel in built)
 
 
@@ -98,15 +104,14 @@ def test_the_compiler_lets_hoppers_products_overlap(family, inputs, outputs, mon
     case = case_of(
         nn.Conv3d(inputs, outputs, 3, padding=1), [1, inputs, 64, 64, 64], before=Activation("silu"), **EVERYTHING
     )
-    kernel = family.variants(case.region.fusion)[0].code()
-    kernel.cubin()
-    assert f"'{kernel.function}'".encode() in logs[0] and b"serialized" not in logs[0]
-    assert kernel.shared_bytes <= 227 * 1024
+    variant = case.variants(family)[0]
+    assert variant.code()().shared_bytes <= 227 * 1024
+    assert f"'{variant.function}'".encode() in logs[0] and b"serialized" not in logs[0]
 
 
-def on_the_gpu(node, inputs, outputs):
+def on_the_gpu(node, shapes, inputs, outputs):
     step, stream = launch.Launch(launch.serialised(node), DEVICE), torch.cuda.current_stream()
-    step.configure(0, [tensor.shape for tensor in inputs], stream.cuda_stream)
+    step.configure(0, shapes, stream.cuda_stream)
     step.enqueue([tensor.data_ptr() for tensor in (*inputs, *outputs)], 0, stream.cuda_stream)
     stream.synchronize()
 
@@ -115,9 +120,9 @@ def on_the_gpu(node, inputs, outputs):
 @pytest.mark.parametrize("seed", range(48))
 def test_any_layer(seed):
     case = any_layer(seed, "bf16" if seed % 7 == 0 else "fp16")
-    assert_computes(
-        case, replace(one_tiled(case, seed), **{"splits": 1} if seed % 2 else {}), partial(on_memory, on_the_gpu)
-    )
+    variant = replace(one_tiled(case, seed), **{"is_split": False} if seed % 2 else {})
+    for shape in (case.shape, other_shape(case, seed), [1, case.shape[1], *[8] * len(case.shape[2:])]):
+        assert_computes(case, variant, partial(on_memory, on_the_gpu), shape)
 
 
 @needs_gpu
@@ -125,7 +130,8 @@ def test_any_layer(seed):
 @pytest.mark.parametrize("seed", range(48))
 def test_dense_layers_on_hopper(seed):
     case = dense_layer(seed, "bf16" if seed % 7 == 0 else "fp16")
-    variants = [*resident.variants(case.region.fusion), *streamed.variants(case.region.fusion)]
+    variants = [*case.variants(resident), *case.variants(streamed)]
     assert variants
     for variant in variants:
-        assert_computes(case, variant, partial(on_memory, on_the_gpu))
+        for shape in (case.shape, other_shape(case, seed), [1, case.shape[1], *[5] * len(case.shape[2:])]):
+            assert_computes(case, variant, partial(on_memory, on_the_gpu), shape)

@@ -10,12 +10,26 @@ from monai_trt import release
 from monai_trt.backends import choose_backend
 from monai_trt.graph.precision import Precision, lowered
 from monai_trt.kernels import triton_compiler
+from monai_trt.kernels.conversion import matcher as conversion
+from monai_trt.kernels.nodes import kernel_node
 from monai_trt.runtime.cuda import chain
 from monai_trt.runtime.cuda.graphs.replay import Replay
 from monai_trt.runtime.cuda.launch import kernel_names
 from tests.graph.rewrites.cases import apply_rewrites, model_of, node
 from tests.helpers import DEVICE, assert_same, check, needs_gpu, rand, record
-from tests.kernels.cases import CASES, VOLUME, Lottery, Sums, case, refuse_formats, small_kernels  # noqa: F401
+from tests.kernels.cases import (
+    CASES,
+    RANGED,
+    VOLUME,
+    Lottery,
+    Sums,
+    case,
+    grown,
+    range_around,
+    refuse_formats,
+)
+from tests.kernels.imitation import DTYPES
+from tests.kernels.test_convolutions import on_the_gpu
 
 pytestmark = needs_gpu
 pytest.importorskip("tensorrt_rtx", reason="needs TensorRT-RTX")
@@ -42,9 +56,9 @@ def rounded(*shape, dtype=torch.float16):
     return rand(*shape).to(dtype).float()
 
 
-@pytest.mark.parametrize("size", [32, 64])
-def test_attention(size):
-    inputs = {"q": rounded(2, 3, 128, size), "k": rounded(2, 3, 320, size), "v": rounded(2, 3, 320, size)}
+@pytest.mark.parametrize(("size", "queries", "keys"), [(32, 128, 320), (64, 128, 320), (32, 197, 131), (64, 70, 17)])
+def test_attention(size, queries, keys):
+    inputs = {"q": rounded(2, 3, queries, size), "k": rounded(2, 3, keys, size), "v": rounded(2, 3, keys, size)}
     engine = engine_of([node("Attention", "q,k,v", "y", scale=0.3)], inputs, {}, opset=23)
     for later_keys in (2**-10, 1, 2**10):  # the last overflows the first pass
         key = torch.cat([inputs["k"][:, :, :64], inputs["k"][:, :, 64:] * later_keys], 2)
@@ -108,6 +122,31 @@ def test_a_chain_is_built_loaded_and_run_on_any_stream(hook, name):
     assert_same(first, kept, 0)
     assert kernel_names(Path(record(model).plans[0]).read_bytes())
     assert (record(model).builds, record(model).loads, record(model).precision) == (1, 1, "fp16")
+
+
+@pytest.mark.parametrize("name", RANGED)
+def test_the_kernels_serve_a_range_of_sizes(hook, name):
+    model, x, kernels = case(name)
+    model = hook(model, precision="fp16", input_profiles=range_around(model, x))
+    for each in (x, grown(x, 3, 3, 1, 2), grown(x, 4, 3, 3, 3), grown(x, 2, 1, 2, 1), x, x, x, x):
+        check(model, each, _tolerance=1e-2)
+    assert len(kernel_names(Path(record(model).plans[0]).read_bytes())) >= sum(kernels.values())
+    assert (record(model).builds, record(model).precision) == (1, "fp16")
+
+
+@pytest.mark.parametrize("moves", [-1, 0, 1])
+@pytest.mark.parametrize("sizes", [(4, 6), (3, 5, 7), (40, 33, 16)])
+@pytest.mark.parametrize("types", [("FLOAT", "FLOAT16"), ("BFLOAT16", "FLOAT"), ("FLOAT16", "FLOAT16")])
+def test_a_conversion_is_exact(moves, sizes, types):
+    shape = (3, 24 if moves else 3, *sizes)
+    source, result = (ir.val(name, ir.DataType[each], ir.Shape(shape)) for name, each in zip("ab", types, strict=True))
+    (half,) = {source.dtype, result.dtype} - {ir.DataType.FLOAT}
+    kernel = kernel_node(conversion._kernel(source, result, half, moves), [source], [result])
+    x = rand(*shape).to(DTYPES[source.dtype])
+    given, expected = (x.movedim(1, -1).contiguous() if moves == side else x for side in (-1, 1))
+    actual = torch.full((x.numel() + 64,), 7, dtype=DTYPES[result.dtype], device=DEVICE)
+    on_the_gpu(kernel, [shape], [given], [actual])
+    assert torch.equal(actual[:-64], expected.flatten().to(actual.dtype)) and (actual[-64:] == 7).all()
 
 
 @pytest.mark.parametrize("name", ["UNet", "grouped", "sums"])

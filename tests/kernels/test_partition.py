@@ -17,6 +17,7 @@ from tests.helpers import THREADS, assert_same, output_of, rand, start_python
 from tests.kernels.cases import (  # noqa: F401
     CASES,
     LOG,
+    RANGED,
     VOLUME,
     Activations,
     Lottery,
@@ -24,7 +25,9 @@ from tests.kernels.cases import (  # noqa: F401
     case,
     conv,
     graph_of,
+    grown,
     lift_limits,
+    range_around,
     refuse_formats,
     small_kernels,
 )
@@ -49,7 +52,7 @@ from monai_trt.runtime.cuda.launch import kernel_names
 
 def fused(graph, on_hopper=False, seed=None):
     with uncompiled():
-        return with_kernels(graph.model, on_hopper, Lottery(seed), LOG)
+        return with_kernels(graph.model, graph.conditions.profiles, on_hopper, Lottery(seed), LOG)
 
 
 def kernels_in(model):
@@ -69,15 +72,17 @@ def exported(name):
     """A case and its graph, which two tests share, since the export takes most of their time."""
     torch.manual_seed(list(CASES).index(name))
     model, x, kernels = case(name)
-    return model, x, kernels, graph_of(model, x, dynamic_batchsize=[1, 2, 4])
+    ranges = {"input_profiles": range_around(model, x)} if name in RANGED else {"dynamic_batchsize": [1, 2, 4]}
+    return model, x, kernels, graph_of(model, x, **ranges)
 
 
 def imitate_networks():
     lift_limits(pytest.MonkeyPatch())
     for seed, name in enumerate(CASES):
         torch.manual_seed(seed)
-        model, x = torch.load(f"{name}.pt", map_location="cpu", weights_only=False)
-        graph, x = SimpleNamespace(model=ir.load(f"{name}.onnx")), rand(3, *x.shape[1:], dtype=x.dtype)
+        model, x, conditions = torch.load(f"{name}.pt", map_location="cpu", weights_only=False)
+        graph = SimpleNamespace(model=ir.load(f"{name}.onnx"), conditions=conditions)
+        x = grown(x, 3, 1, 2 if name in RANGED else 1, 1).to(x.dtype)
         print(name, file=sys.stderr)
         assert kernels_in(fused(graph, on_hopper=True)) == CASES[name][2]
         expected = as_tuple(model(x))
@@ -88,7 +93,7 @@ def imitate_networks():
 def test_the_links_compute_the_network(monkeypatch, tmp_path):
     for name in CASES:
         model, x, _, graph = exported(name)
-        torch.save((model, x), tmp_path / f"{name}.pt")
+        torch.save((model, x, graph.conditions), tmp_path / f"{name}.pt")
         ir.save(graph.model, tmp_path / f"{name}.onnx")
     use_the_interpreter(monkeypatch)
     code = "from tests.kernels import test_partition as p, test_stages as s; p.imitate_networks(); s.imitate_stages()"
@@ -105,7 +110,7 @@ def test_the_kernels_take_in_their_neighbours_and_the_rest_builds(name):
 
 def test_kernels_follow_each_other_with_no_engine_between():
     first, *inner, last = cut_at_kernels(fused(graph_of(*case("activations")[:2])))
-    assert isinstance(first, ir.Model) and isinstance(last, ir.Model) and all(map(kernel_of, inner))
+    assert first.op_type == last.op_type == "conversion" and all(map(kernel_of, inner))
 
 
 def test_bf16_gets_kernels_too():
@@ -121,7 +126,6 @@ def test_bf16_gets_kernels_too():
         (lambda: Attentive(is_causal=True), (2, 8, 4, 4, 8), {}),
         (lambda: Attentive(attn_mask=torch.eye(128)), (2, 8, 4, 4, 8), {}),
         (lambda: Attentive(head=16), (2, 8, 4, 4, 8), {}),
-        (Attentive, (2, 8, 4, 4, 7), {}),
         (Attentive, (2, 8, 4, 4, 8), {"precision": "bf16"}),
     ],
 )
@@ -139,7 +143,7 @@ def test_other_attention_stays_in_tensorrt(make, shape, options):
         (conv, (2**16, 16, 1, 1, 1), {}),
         (lambda: nn.InstanceNorm2d(3), (2, 3, 5, 5), {}),
         (Activations, VOLUME, {"precision": "tf32"}),
-        (Activations, VOLUME, {"input_profiles": [{"input": [(2, 16, 2, 9, 7), VOLUME, (2, 16, 9, 9, 7)]}]}),
+        (conv, VOLUME, {"input_profiles": [{"input": [VOLUME, VOLUME, (2, 16, 2048, 1024, 1024)]}]}),
     ],
 )
 def test_what_the_kernels_cannot_do_stays_in_tensorrt(make, shape, options):
@@ -156,13 +160,13 @@ def test_without_triton_attention_stays_in_tensorrt(monkeypatch, caplog):
     graph = graph_of(*case("attention")[:2])
     monkeypatch.setitem(sys.modules, "triton", None)
     with caplog.at_level(logging.WARNING, "monai_trt"):
-        assert built(graph, with_kernels(graph.model, False, Lottery(), Log(None, "net")))
+        assert built(graph, with_kernels(graph.model, (), False, Lottery(), Log(None, "net")))
     assert "Triton cannot be used" in caplog.text
 
 
 def test_a_step_whose_formats_are_refused_transposes_its_images_itself(monkeypatch):
     graph = graph_of(nn.Sequential(conv(), nn.MaxPool3d(2), conv()), rand(*VOLUME), dynamic_batchsize=[1, 2, 4])
-    _, step, _ = (link for link in cut_at_kernels(fused(graph)) if isinstance(link, ir.Model))
+    (step,) = (link for link in cut_at_kernels(fused(graph)) if isinstance(link, ir.Model))
     (source,), (result,), x = step.graph.inputs, step.graph.outputs, torch.randn(3, *VOLUME[1:]).half()
     stored = run(with_transposed_edges(step), {source.name: x.movedim(1, -1).reshape(x.shape).numpy()})[result.name]
     expected = nn.functional.max_pool3d(x.float(), 2)
@@ -174,7 +178,7 @@ def test_a_step_whose_formats_are_refused_transposes_its_images_itself(monkeypat
 
 def test_the_network_that_doctor_tries_has_kernels_of_both_compilers_and_engines_between():
     graph = graph_of(network_for_kernels(), rand(1, 1, 8, 8, 8))
-    model = with_kernels(graph.model, False, Lottery(), LOG)
+    model = with_kernels(graph.model, (), False, Lottery(), LOG)
     plan = build_steps(graph.model, model, (), lambda *_: b"engine", THREADS, LOG)
-    assert {"dense", "depthwise", "normalise"} <= set(kernel_names(plan)) and plan.count(b"engine") >= 3
+    assert {"dense", "depthwise", "normalise"} <= set(kernel_names(plan)) and plan.count(b"engine") >= 1
     assert kernel_names(b"engine") == []

@@ -19,11 +19,11 @@ from monai_trt.kernels.partition.cutting import cut_at_kernels
 from monai_trt.kernels.partition.layout import drop_outer_transposes
 from monai_trt.runtime.cuda import chain
 
-# The place of a stage in the decoder, and its steps. An engine at the end adds up the moments.
+# The place of a stage in the decoder, and its steps.
 STEPS = {
-    "doubles": (6, ["engine", "streamed", "engine", "moments", "engine"]),
-    "opens": (7, ["streamed", "dense", "engine"]),
-    "closes": (8, ["streamed", "engine"]),
+    "doubles": (6, ["engine", "streamed", "engine", "moments", "affine"]),
+    "opens": (7, ["streamed", "affine", "dense"]),
+    "closes": (8, ["streamed", "affine"]),
 }
 
 

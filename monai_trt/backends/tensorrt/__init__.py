@@ -91,9 +91,9 @@ class TensorRT:
         torch.cuda.empty_cache()  # the builder cannot use what torch has reserved
         on_hopper = self._kernels == "auto" and self._architecture() == gpu.HOPPER
         build = partial(build_engine, precision=precision, build_args=build_args, log=log)
-        with on_device(self._device), building(), workers(self._device) as threads:
+        with on_device(self._device), building(), triton_compiler.workers(), workers(self._device) as threads:
             timer = GpuLayerTimer(self._device, precision, self.environment(), threads, log)
-            fused = partition.with_kernels(model, on_hopper, timer, log)
+            fused = partition.with_kernels(model, profiles, on_hopper, timer, log)
             torch.cuda.empty_cache()
             return build_steps(model, fused, profiles, lambda part, ranges: build(part, profiles=ranges), threads, log)
 

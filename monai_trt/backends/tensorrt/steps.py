@@ -39,7 +39,7 @@ def build_steps(
     if fused is None:
         return build_engine(for_tensorrt(model), profiles)
     fused = for_tensorrt(fused)
-    channels_last = [] if profiles else drop_outer_transposes(fused)
+    channels_last = drop_outer_transposes(fused)
     links = cut_at_kernels(fused)
     try:
         ranges = {link: profiles_of_part(link, model, profiles) for link in links if isinstance(link, ir.Model)}

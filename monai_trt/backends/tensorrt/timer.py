@@ -18,7 +18,7 @@ from monai_trt.backends.tensorrt.library import IS_RTX
 from monai_trt.backends.tensorrt.steps import for_tensorrt, load_step
 from monai_trt.cache import memos
 from monai_trt.errors import BuildError, RunError
-from monai_trt.graph.matching import constant, is_a, samples, shape_of
+from monai_trt.graph.matching import is_a, shape_of
 from monai_trt.kernels.choice import outline, report
 from monai_trt.kernels.nodes import can_be_channels_last
 from monai_trt.kernels.partition.layout import set_channels_last
@@ -91,25 +91,12 @@ class GpuLayerTimer:
 
 
 def alone(node: ir.Node) -> ir.Model:
-    """Returns a model of this node alone, with its images laid out as they cross a cut."""
+    """Returns the model of an `example`, with its images laid out as they cross a cut."""
     assert node.graph is not None
-
-    def copy(name: str, value: ir.Value) -> ir.Value:
-        if (tensor := constant(value)) is not None:
-            return ir.val(name, tensor.dtype, value.shape, const_value=ir.tensor(tensor.numpy(), name=name))
-        copied = ir.val(name, value.dtype, ir.Shape([samples(value), *shape_of(value)[1:]]))
-        if is_a(node, "Conv", "ConvTranspose") and can_be_channels_last(copied):
-            set_channels_last(copied)
-        return copied
-
-    given = [copy(f"input_{index}", value) for index, value in enumerate(filter(None, node.inputs))]
-    result = copy("result", node.outputs[0])
-    graph = ir.Graph(
-        [value for value in given if value.const_value is None],
-        [result],
-        nodes=[ir.node(node.op_type, given, node.attributes, outputs=[result], metadata_props={**node.metadata_props})],
-        initializers=[value for value in given if value.const_value is not None],
-        opset_imports={"": node.graph.opset_imports[""]},
-        name="layer",
-    )
-    return for_tensorrt(ir.Model(graph, ir_version=_IR_VERSION))
+    for value in (*filter(None, node.inputs), *node.outputs):
+        if value.const_value is not None:
+            value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
+            node.graph.register_initializer(value)
+        elif is_a(node, "Conv", "ConvTranspose") and can_be_channels_last(value):
+            set_channels_last(value)
+    return for_tensorrt(ir.Model(node.graph, ir_version=_IR_VERSION).clone())

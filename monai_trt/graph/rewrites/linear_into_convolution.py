@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from monai_trt.graph.editing import Editor, replace_nodes
-from monai_trt.graph.matching import shape_of, upsampled_convolution
+from monai_trt.graph.matching import has_fixed_sizes, shape_of, upsampled_convolution
 from monai_trt.graph.rewrites.linear_upsampling import double
 
 
@@ -18,7 +18,7 @@ def rewrite(model: ir.Model) -> int:
 
 
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
-    if (found := upsampled_convolution(node, "linear")) is None:
+    if (found := upsampled_convolution(node, "linear")) is None or not has_fixed_sizes(found.source):
         return None
     large = node.inputs[0]
     assert large is not None

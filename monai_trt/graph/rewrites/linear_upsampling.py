@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from monai_trt.graph.editing import Editor, replace_nodes
-from monai_trt.graph.matching import doubled, shape_of
+from monai_trt.graph.matching import doubled, has_fixed_sizes, shape_of
 
 
 def rewrite(model: ir.Model) -> int:
@@ -13,7 +13,7 @@ def rewrite(model: ir.Model) -> int:
 
 
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
-    if (value := doubled(node, "linear")) is None:
+    if (value := doubled(node, "linear")) is None or not has_fixed_sizes(value):
         return None
     for axis in reversed(range(2, len(shape_of(value)))):  # the finest interleave while the tensor is smallest
         value = double(edit, value, axis)

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from monai_trt.graph.editing import Editor, integers, replace_nodes
-from monai_trt.graph.matching import doubled, shape_of
+from monai_trt.graph.matching import doubled, has_fixed_sizes, shape_of
 
 
 def rewrite(model: ir.Model) -> int:
@@ -12,7 +12,7 @@ def rewrite(model: ir.Model) -> int:
 
 
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
-    if (source := doubled(node, "nearest")) is None:
+    if (source := doubled(node, "nearest")) is None or not has_fixed_sizes(source):
         return None
     batch, channels, *sizes = shape_of(source)
     single, double = ([channels, *(n for size in sizes for n in (size, copies))] for copies in (1, 2))

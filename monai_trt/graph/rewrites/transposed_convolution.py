@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from monai_trt.graph.editing import Editor, replace_nodes
-from monai_trt.graph.matching import dense_convolution, shape_of
+from monai_trt.graph.matching import dense_convolution, has_fixed_sizes, shape_of
 from monai_trt.graph.phases import phase_weights
 
 
@@ -19,7 +19,7 @@ def rewrite(model: ir.Model) -> int:
 
 
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
-    if (found := dense_convolution(node, "ConvTranspose")) is None:
+    if (found := dense_convolution(node, "ConvTranspose")) is None or not has_fixed_sizes(found.source):
         return None
     rank, channels, attributes = found.weight.ndim - 2, len(found.weight), node.attributes
     strides, pads = attributes.get_ints("strides", [1] * rank), attributes.get_ints("pads", [0] * 2 * rank)

@@ -6,10 +6,11 @@ from functools import partial
 import onnx_ir as ir
 
 from monai_trt.graph.editing import Editor, replace_nodes
-from monai_trt.graph.matching import is_marked, samples, shape_of, unmasked_attention
-from monai_trt.kernels.attention.settings import BLOCK, AttentionSettings
-from monai_trt.kernels.choice import CUT, LayerTimer
-from monai_trt.kernels.nodes import MOST_SAMPLES, add_kernel, kernel_node
+from monai_trt.graph.matching import is_marked, shape_of, unmasked_attention
+from monai_trt.graph.sizes import corners, usual_shape
+from monai_trt.kernels.attention.settings import AttentionSettings, variants
+from monai_trt.kernels.choice import CUT, LayerTimer, example, outline
+from monai_trt.kernels.nodes import add_kernel, kernel_node, suits_kernels
 
 LEAST_SCORES = 2**27  # below this, compiling would cost more than any number of calls gain
 _DTYPES = [ir.DataType.FLOAT16, ir.DataType.FLOAT16, ir.DataType.BFLOAT16]
@@ -20,45 +21,35 @@ def place(model: ir.Model, timer: LayerTimer) -> None:
     replace_nodes(model, partial(_replacement, timer))
 
 
-def _settings(node: ir.Node) -> AttentionSettings | None:
-    if not is_marked(node) or (given := unmasked_attention(node)) is None:
-        return None
-    (query, key, value), batch = map(shape_of, given), samples(given[0])
-    fits = (
+def _fits(node: ir.Node) -> bool:
+    if not is_marked(node) or (given := unmasked_attention(node)) is None or not all(map(suits_kernels, given)):
+        return False
+    query, key, _ = map(usual_shape, given)
+    return (
         node.outputs[0].dtype == ir.DataType.FLOAT16
-        and all(len(shape) == 4 and all(isinstance(size, int) for size in shape[1:]) for shape in (query, key, value))
+        and all(shape_of(each)[3:] in ([32], [64]) for each in given)
         and not any(attribute.value for name, attribute in node.attributes.items() if name != "scale")
         and node.attributes.get_float("scale", 1.0) > 0
-        and key == value == [*query[:2], key[2], query[3]]
-        and query[3] in (32, 64)
-        and query[2] % BLOCK == key[2] % BLOCK == 0
-        and batch <= MOST_SAMPLES
-        and batch * query[1] * query[2] * key[2] >= LEAST_SCORES
+        and all(k == v == (*q[:2], k[2], q[3]) for q, k, v in zip(*map(corners, given), strict=True))
+        and math.prod(query[:3]) * key[2] >= LEAST_SCORES
     )
-    if not fits:
-        return None
-    _, heads, queries, size = query
-    return AttentionSettings(batch, heads, queries, key[2], size, node.attributes.get_float("scale", size**-0.5))
 
 
 def _replacement(timer: LayerTimer, edit: Editor, node: ir.Node) -> ir.Value | None:
-    if (settings := _settings(node)) is None:
+    if not _fits(node):
         return None
-    times = {way: timer.threads.submit(timer.kernels, way, partial(_alone, way)) for way in settings.variants()}
-    theirs = timer.backend(node)
-    best = min(times, key=lambda way: times[way].result())
-    if (ours := times[best].result()) == math.inf or ours + 2 * CUT > theirs:
+    timed, shape = example(node), shape_of(node.inputs[0])
+    ways, scale = variants(shape[3]), node.attributes.get_float("scale", shape[3] ** -0.5)
+    jobs = [timer.threads.submit(timer.kernels, (way, outline(timed)), partial(_alone, way, timed)) for way in ways]
+    theirs, times = timer.backend(timed), [job.result() for job in jobs]
+    if (ours := min(times)) == math.inf or ours + 2 * CUT > theirs:
         return None
-    given, shape = filter(None, node.inputs), shape_of(node.inputs[0])
-    result = edit.value(ir.DataType.FLOAT16, shape)
-    add_kernel(edit, best.kernel(), [edit.cast(*pair) for pair in zip(given, _DTYPES, strict=True)], [result])
+    operands = [edit.cast(*pair) for pair in zip(filter(None, node.inputs), _DTYPES, strict=True)]
+    add_kernel(edit, ways[times.index(ours)].kernel(scale), operands, [result := edit.value(_DTYPES[0], shape)])
     return edit.node("Identity", [result], shape)
 
 
-def _alone(settings: AttentionSettings) -> list[ir.Node]:
-    counts, dtypes = [settings.queries, settings.keys, settings.keys, settings.queries], [*_DTYPES, _DTYPES[0]]
-    *operands, result = (
-        ir.val(name, dtype, ir.Shape([settings.samples, settings.heads, tokens, settings.size]))
-        for name, dtype, tokens in zip("qkvr", dtypes, counts, strict=True)
-    )
-    return [kernel_node(settings.kernel(), operands, [result])]
+def _alone(settings: AttentionSettings, node: ir.Node) -> list[ir.Node]:
+    likes = zip("qkvr", [*_DTYPES, _DTYPES[0]], [*node.inputs, node.inputs[0]], strict=True)
+    *operands, result = (ir.val(name, dtype, ir.Shape(shape_of(like))) for name, dtype, like in likes)
+    return [kernel_node(settings.kernel(settings.size**-0.5), operands, [result])]

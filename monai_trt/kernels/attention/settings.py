@@ -1,43 +1,41 @@
-"""What an attention kernel is compiled for."""
+"""What an attention kernel is compiled for, and how it is launched."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from monai_trt.kernels import triton_compiler
 from monai_trt.kernels.nodes import Kernel
+from monai_trt.kernels.sizing import Launch, Shapes, Sizing, require
 
-BLOCK = 64  # the number of tokens must be a multiple of it
+MOST_VALUES = 2**31 - 2**20  # of one head, whose offsets have 32 bits
 _TILES = [(64, 64, 4, 3), (128, 64, 4, 3), (64, 128, 4, 2), (128, 64, 8, 3)]
 
 
 @dataclass(frozen=True)
-class AttentionSettings:
-    """The sizes of one attention layer, and the tiles in which a kernel computes it."""
+class AttentionSettings(Sizing):
+    """The size of a head, and the tiles in which a kernel computes it."""
 
-    samples: int
-    heads: int
-    queries: int
-    keys: int
     size: int
-    scale: float
-    rows: int = BLOCK  # queries of a block
-    step: int = BLOCK  # keys at a time
-    warps: int = 4
-    stages: int = 3
+    rows: int  # queries of a block
+    step: int  # keys at a time
+    warps: int
+    stages: int
 
-    def variants(self) -> list["AttentionSettings"]:
-        """Returns these settings with each choice of tiles that divides the tokens."""
-        return [
-            replace(self, rows=rows, step=step, warps=warps, stages=stages)
-            for rows, step, warps, stages in _TILES
-            if self.queries % rows == self.keys % step == 0
-        ]
+    def launch(self, shapes: Shapes) -> Launch:
+        query, key, value = shapes
+        require(query[:2] == key[:2] and key == value and 0 < key[2] * self.size < MOST_VALUES, shapes)
+        sizes = {"queries": query[2], "keys": key[2]}
+        return Launch((-(-query[2] // self.rows), query[1]), 32 * self.warps, sizes, [query])
 
-    def kernel(self) -> Kernel:
-        """Compiles the kernel, or takes it from the cache."""
-        pointers = {"query": "*fp16", "key": "*fp16", "value": "*bf16", "result": "*fp16"}
-        constants = {name: getattr(self, name) for name in ("queries", "keys", "size", "rows", "step")}
-        constants["scale"] = self.scale * math.log2(math.e)
-        blocks = self.heads * self.queries // self.rows, 1
-        kernel = triton_compiler.compiled("attention", "attend", pointers, constants, blocks, self.warps, self.stages)
-        return replace(kernel, channels_last=False)
+    def kernel(self, scale: float) -> Kernel:
+        """Returns the kernel for scores that are multiplied by `scale`."""
+        arguments = {"query": "*fp16", "key": "*fp16", "value": "*bf16", "result": "*fp16"}
+        arguments |= {"no_weights": "*fp16", "scale": "fp32"}
+        constants, sizes = {"size": self.size, "rows": self.rows, "step": self.step}, ("queries", "keys")
+        code = triton_compiler.compiled("attention", "attend", arguments, sizes, constants, self.warps, self.stages)
+        return Kernel("attend", self, code, slopes=(scale * math.log2(math.e),), channels_last=False)
+
+
+def variants(size: int) -> list[AttentionSettings]:
+    """Returns the settings that are timed for heads of this size."""
+    return [AttentionSettings(size, *tiles) for tiles in _TILES]

@@ -5,14 +5,13 @@ from functools import partial
 
 import onnx_ir as ir
 
-from monai_trt.graph.matching import constant, is_a, samples, shape_of
+from monai_trt.graph.matching import constant, is_a, shape_of
 from monai_trt.kernels.choice import CUT, LayerTimer, outline
-from monai_trt.kernels.neighbours import IDENTITY, activation_after
-from monai_trt.kernels.nodes import Operator, add_kernel, editor_at, kernel_node, take_over
+from monai_trt.kernels.nodes import Operator, add_kernel, editor_at, elements, kernel_node, take_over
 
 
-def seconds(node: ir.Node, timer: LayerTimer) -> float:
-    """Returns a node's time in cuDNN, with the pass for its bias or activation. Infinite if it does not fit."""
+def seconds(node: ir.Node, is_activated: bool, timer: LayerTimer) -> float:
+    """Returns an example's time in cuDNN, with the pass for its bias or activation. Infinite if it does not fit."""
     result, attributes = node.outputs[0], node.attributes
     pads = list(attributes.get_ints("pads", []))
     fits = (
@@ -24,8 +23,8 @@ def seconds(node: ir.Node, timer: LayerTimer) -> float:
     )
     if not fits:
         return math.inf
-    has_tail = _bias(node) is not None or activation_after(result)[1] != IDENTITY
-    tail = timer.floor(0, 2 * samples(result) * math.prod(shape_of(result)[1:])) + CUT
+    has_tail = _bias(node) is not None or is_activated
+    tail = timer.floor(0, 2 * elements(result)) + CUT
     return timer.kernels(("cudnn", outline(node)), partial(_alone, node)) + CUT + has_tail * tail
 
 
@@ -47,7 +46,7 @@ def _bias(node: ir.Node) -> ir.TensorProtocol | None:
 
 def _alone(node: ir.Node) -> list[ir.Node]:
     source, result = (
-        ir.val(name, node.outputs[0].dtype, ir.Shape([samples(value), *shape_of(value)[1:]]))
+        ir.val(name, node.outputs[0].dtype, ir.Shape(shape_of(value)))
         for name, value in (("source", node.inputs[0]), ("result", node.outputs[0]))
     )
     return [kernel_node(_operator(node), [source], [result])]

@@ -5,21 +5,22 @@ from typing import Any
 
 import onnx_ir as ir
 
-from monai_trt.graph.matching import NormNode, private_producer, samples, shape_of
-from monai_trt.kernels.convolution.layer import Geometry, Layer
+from monai_trt.graph.matching import NormNode, private_producer, shape_of
+from monai_trt.graph.sizes import corners
+from monai_trt.kernels.convolution.layer import Geometry, Layer, Sizes
 from monai_trt.kernels.neighbours import IDENTITY, Activation, activation_after, joined, sum_after
 from monai_trt.kernels.nodes import can_be_channels_last
 from monai_trt.kernels.norm.halves import ScaleAndShift, affine_before
 from monai_trt.kernels.norm.matcher import fitting_norm, is_normed
+from monai_trt.kernels.sizing import Stored
 
 
 @dataclass(frozen=True)
-class Fusion:
+class Fusion(Stored):
     """result = last(after(convolve(before(source * scale + shift)) + bias) + addend), and the moments of that."""
 
     dtype: ir.DataType | None
     geometry: Geometry
-    samples: int = 1
     second_inputs: int = 0  # the last channels, which come from a second image
     before: str | None = None  # None without a scale and a shift
     after: str = IDENTITY.name
@@ -37,24 +38,18 @@ class Fusion:
         """The name of the activation at each of the three places."""
         return {"before": self.before or IDENTITY.name, "after": self.after, "last": self.last or IDENTITY.name}
 
-    @property
-    def elements(self) -> int:
-        """The number of elements that must be read or written."""
-        source, result = self.geometry.elements
-        return self.samples * (source + result * (1 + (self.last is not None and not self.broadcasts)))
+    def elements(self, sizes: Sizes) -> int:
+        """Returns the number of elements that must be read or written."""
+        source, result = self.geometry.elements(sizes)
+        return source + result * (1 + (self.last is not None and not self.broadcasts))
 
     def constants(self) -> dict[str, Any]:
         """Returns the constants that the source of every kernel takes."""
-        geometry = self.geometry
         return {
-            **geometry.by_axis(),
+            **self.geometry.constants(),
             **self.activations,
             "first_inputs": self.shares[0],
             "second_inputs": self.second_inputs,
-            "inputs": geometry.inputs,
-            "outputs": geometry.outputs,
-            "taps": geometry.taps,
-            "phases": geometry.phases,
             "normalises": self.before is not None,
             "adds": self.last is not None,
             "broadcasts": self.broadcasts,
@@ -80,8 +75,8 @@ def regions(node: ir.Node, layer: Layer, takes_sum: bool) -> list[Region]:
     activated, after = activation_after(node.outputs[0])
     total, addend = sum_after(activated, per_channel=True) if takes_sum else (activated, None)
     result, last = activation_after(total) if addend else (total, None)
-    fusion = Fusion(layer.source.dtype, layer.geometry, samples(layer.source), after=after.name)
-    broadcasts = addend is not None and shape_of(addend) != shape_of(result)
+    fusion = Fusion(layer.source.dtype, layer.geometry, after=after.name)
+    broadcasts = addend is not None and corners(addend) != corners(result)
     fusion = replace(fusion, last=last.name if last else None, broadcasts=broadcasts, gives_moments=is_normed(result))
 
     def region(

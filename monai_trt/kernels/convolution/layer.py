@@ -5,37 +5,67 @@ A transposed one with stride s is, along each axis, s plain ones. Each of these 
 
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from monai_trt.graph.matching import constant, is_a, is_image, shape_of
+from monai_trt.graph.matching import constant, is_a, shape_of
 from monai_trt.graph.phases import phase_weights
+from monai_trt.graph.sizes import corners
+from monai_trt.kernels.nodes import MOST_VOXELS, suits_kernels
+from monai_trt.kernels.sizing import Stored, by_axis
+from monai_trt.options import Shape
 
-_MOST_VOXELS = 2**31 - 2**20  # they are counted in 32 bits, and a tile may overhang
 _LARGEST_KERNEL = 16
+_HUGE = 2**31  # elements, whose offsets need 64 bits
+_ONES: Shape = (1, 1, 1)
+_ZEROS: Shape = (0, 0, 0)
+
+
+class Sizes(NamedTuple):
+    """The sizes of one call of a convolution. A 2D image is one voxel deep."""
+
+    samples: int
+    source: Shape
+    result: Shape
+    grid: Shape  # the voxels of one phase
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """The sizes of a convolution. Each tuple has an item for each of three axes, and a 2D image is one voxel deep."""
+class Geometry(Stored):
+    """A convolution's channels and taps. Each tuple has an item for each of three axes."""
 
     inputs: int
     outputs: int
-    source: tuple[int, ...]
-    result: tuple[int, ...]
-    kernel: tuple[int, ...]  # of one phase
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
-    padding: tuple[int, ...]  # before the first voxel. Phase r has (r + lead) // spread less
-    spread: tuple[int, ...]  # the number of phases
-    lead: tuple[int, ...]
-    is_depthwise: bool
+    kernel: Shape = _ONES  # of one phase
+    stride: Shape = _ONES
+    dilation: Shape = _ONES
+    padding: Shape = _ZEROS  # before the first voxel. Phase r has (r + lead) // spread less
+    spread: Shape = _ONES  # the number of phases
+    lead: Shape = _ZEROS
+    growth: Shape = _ZEROS  # result = (source * spread + growth) // stride
+    is_depthwise: bool = False
+    has_huge_source: bool = False  # one sample of it may have 2**31 elements
+    has_huge_result: bool = False
 
-    @property
-    def grid(self) -> tuple[int, ...]:
-        """The voxels of one phase."""
-        return tuple(-(-size // spread) for size, spread in zip(self.result, self.spread, strict=True))
+    def sizes(self, shape: Shape) -> Sizes:
+        """Returns the sizes for a source of this shape."""
+        source = (1, *shape[2:])[-3:]
+        axes = zip(source, self.spread, self.growth, self.stride, strict=True)
+        result = tuple((size * spread + growth) // stride for size, spread, growth, stride in axes)
+        grid = tuple(-(-size // spread) for size, spread in zip(result, self.spread, strict=True))
+        return Sizes(shape[0], source, result, grid)
+
+    def takes(self, sizes: Sizes) -> bool:
+        """Whether the kernels can count the voxels and elements of these sizes."""
+        source, result = math.prod(sizes.source), math.prod(sizes.result)
+        return (
+            min(sizes.result) > 0
+            and max(source, result) <= MOST_VOXELS
+            and (self.has_huge_source or source * self.inputs < _HUGE)
+            and (self.has_huge_result or result * self.outputs < _HUGE)
+        )
 
     @property
     def taps(self) -> int:
@@ -47,20 +77,30 @@ class Geometry:
         """The number of phases, which is 1 unless the convolution is transposed."""
         return math.prod(self.spread)
 
-    @property
-    def elements(self) -> tuple[int, int]:
-        """The numbers of elements in one sample's source and result."""
-        return self.inputs * math.prod(self.source), self.outputs * math.prod(self.result)
+    def elements(self, sizes: Sizes) -> tuple[int, int]:
+        """Returns the numbers of elements in the source and the result."""
+        samples, source, result, _ = sizes
+        return samples * self.inputs * math.prod(source), samples * self.outputs * math.prod(result)
 
-    def by_axis(self) -> dict[str, int]:
-        """Returns each tuple's items under names such as `stride_z`."""
-        tuples = {name: value for name, value in vars(self).items() if isinstance(value, tuple)} | {"grid": self.grid}
-        return {f"{name}_{axis}": size for name in tuples for axis, size in zip("zyx", tuples[name], strict=True)}
+    def constants(self) -> dict[str, Any]:
+        """Returns the fields that a kernel is compiled with, a tuple's items under names such as `stride_z`."""
+        tuples = {name: getattr(self, name) for name in ("kernel", "stride", "dilation", "padding", "spread", "lead")}
+        numbers = ("inputs", "outputs", "taps", "phases", "has_huge_source", "has_huge_result")
+        is_pointwise = (self.kernel, self.stride, self.spread, self.padding, self.growth) == (
+            *[_ONES] * 3,
+            _ZEROS,
+            _ZEROS,
+        )
+        return (
+            by_axis(**tuples)
+            | {name: getattr(self, name) for name in numbers}
+            | {"is_pointwise": is_pointwise and self.lead == _ZEROS}
+        )
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A convolution's input, sizes and constant weights."""
+    """A convolution's input, geometry and constant weights."""
 
     source: ir.Value
     geometry: Geometry
@@ -97,33 +137,34 @@ def layer_of(node: ir.Node) -> Layer | None:
     weights, biases = constant(weight), constant(bias)
     if source is None or weights is None or (bias is not None and biases is None):
         return None
-    if not (is_image(source) and is_image(result)) or attributes.get_string("auto_pad", "NOTSET") != "NOTSET":
+    if not (suits_kernels(source) and suits_kernels(result)):
         return None
-    (_, inputs, *sizes), (_, outputs, *result_sizes) = shape_of(source), shape_of(result)
-    groups, is_transposed, ones, zeros = attributes.get_int("group", 1), node.op_type != "Conv", (1, 1, 1), (0, 0, 0)
-    kernel, stride, dilation = (
-        (*ones, *values)[-3:]
-        for values in (
-            weights.shape.numpy()[2:],
-            attributes.get_ints("strides", []),
-            attributes.get_ints("dilations", []),
-        )
+    (_, inputs, *axes), outputs, groups = shape_of(source), shape_of(result)[1], attributes.get_int("group", 1)
+    strides, dilations, pads = (attributes.get_ints(name, []) for name in ("strides", "dilations", "pads"))
+    kernel, stride, dilation = ((*_ONES, *each)[-3:] for each in (weights.shape.numpy()[2:], strides, dilations))
+    before, after, extra = (
+        (*_ZEROS, *each)[-3:]
+        for each in (pads[: len(axes)], pads[len(axes) :], attributes.get_ints("output_padding", []))
     )
-    lead: tuple[int, ...]
-    padding, spread, lead = (*zeros, *attributes.get_ints("pads", [])[: len(sizes)])[-3:], ones, zeros
+    is_transposed = node.op_type != "Conv"
+    huge = (max(math.prod(shape[1:]) for shape in corners(image)) >= _HUGE for image in (source, result))
+    taps, padding = np.array(kernel), np.add(before, after)
     if is_transposed:
-        kernel = tuple(-(-taps // step) for taps, step in zip(kernel, stride, strict=True))
-        stride, padding, spread, lead = ones, tuple(taps - 1 for taps in kernel), stride, padding
-    volumes = (1, *sizes)[-3:], (1, *result_sizes)[-3:]
+        kernel, growth = _whole(-(-taps // stride)), _whole(taps + extra - padding - stride)
+        placing = _ONES, dilation, tuple(count - 1 for count in kernel), stride, before
+    else:
+        growth = _whole(padding - (taps - 1) * dilation - 1 + stride)
+        placing = stride, dilation, before, _ONES, _ZEROS
     fits = (
-        len(sizes) > 1
+        len(axes) > 1
+        and attributes.get_string("auto_pad", "NOTSET") == "NOTSET"
         and max(kernel) <= _LARGEST_KERNEL
-        and all(0 < math.prod(volume) <= _MOST_VOXELS for volume in volumes)
-        and inputs * outputs > 0
         and (groups == 1 or groups == inputs == outputs)
-        and (dilation == ones or not is_transposed)
+        and (dilation == _ONES or not is_transposed)
     )
-    if not fits:
-        return None
-    geometry = Geometry(inputs, outputs, *volumes, kernel, stride, dilation, padding, spread, lead, groups > 1)
-    return Layer(source, geometry, weights, biases, is_transposed)
+    geometry = Geometry(inputs, outputs, kernel, *placing, growth, groups > 1, *huge)
+    return Layer(source, geometry, weights, biases, is_transposed) if fits else None
+
+
+def _whole(array: np.ndarray) -> Shape:
+    return tuple(array.tolist())

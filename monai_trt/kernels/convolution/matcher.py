@@ -8,8 +8,9 @@ from typing import Any
 import onnx_ir as ir
 
 from monai_trt.errors import BuildError
-from monai_trt.graph.matching import shape_of
-from monai_trt.kernels.choice import LayerTimer, outline, report
+from monai_trt.graph.matching import has_fixed_sizes, shape_of
+from monai_trt.graph.sizes import usual_shape
+from monai_trt.kernels.choice import LayerTimer, report, size_class
 from monai_trt.kernels.convolution import cudnn
 from monai_trt.kernels.convolution.fusion import Region, regions
 from monai_trt.kernels.convolution.layer import layer_of
@@ -26,7 +27,7 @@ LEAST_WORK, LEAST_OF_A_LAYER = 10**9, 4 * 10**6
 
 def place(model: ir.Model, families: tuple[KernelFamily, ...], timer: LayerTimer, log: Log) -> None:
     """Replaces each convolution for which a kernel of ours or cuDNN is fastest, in place."""
-    found = {node: work for node in model.graph if (work := operations(node)) and work >= LEAST_OF_A_LAYER}
+    found = {node: work for node in model.graph if (work := operations(node)) and _is_worth_a_kernel(node, work)}
     if sum(found.values()) < LEAST_WORK:
         return
     search, threads = partial(fastest_way, families=families, timer=timer), timer.threads
@@ -48,6 +49,11 @@ def place(model: ir.Model, families: tuple[KernelFamily, ...], timer: LayerTimer
             cudnn.put(node)
 
 
+def _is_worth_a_kernel(node: ir.Node, work: int) -> bool:
+    """The backend would compile a layer of changing sizes again at each of them."""
+    return work >= LEAST_OF_A_LAYER or not has_fixed_sizes(node.outputs[0])
+
+
 def _offers(node: ir.Node, takes_sum: bool = True) -> Offers:
     layer = layer_of(node)
     return {region.fusion: region for region in regions(node, layer, takes_sum)} if layer else {}
@@ -64,7 +70,9 @@ def _likely_offers(nodes: Iterable[ir.Node]) -> Iterator[tuple[ir.Node, Offers]]
 
 def _kind(node: ir.Node, offers: Offers) -> tuple[Any, ...]:
     """Layers that differ only in their activations, and in what follows their sums, share one search."""
-    return outline(node), *((each.shares, bool(each.before), bool(each.last or each.gives_moments)) for each in offers)
+    return size_class(node), *(
+        (each.shares, bool(each.before), bool(each.last or each.gives_moments)) for each in offers
+    )
 
 
 def _applied(variant: Variant, offers: Offers) -> tuple[Region, Variant]:
@@ -76,7 +84,8 @@ def _applied(variant: Variant, offers: Offers) -> tuple[Region, Variant]:
 def _compiles(region: Region, variant: Variant, log: Log) -> bool:
     """Whether a variant compiles here. It may have been timed with another activation, or in an earlier process."""
     try:
-        return all(kernel.cubin() for kernel in map(kernel_of, alone(region, variant)) if isinstance(kernel, Kernel))
+        nodes = alone(region, variant, usual_shape(region.layer.source))
+        return all(kernel.code() for kernel in map(kernel_of, nodes) if isinstance(kernel, Kernel))
     except BuildError as error:
         report(error, log)
         return False

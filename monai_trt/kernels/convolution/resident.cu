@@ -10,8 +10,6 @@ constexpr int PLACES = 100;         // in a plane with its border. Shared memory
 constexpr int LOADERS = 128 / CHUNKS, LOADS = (PLACES + LOADERS - 1) / LOADERS;
 constexpr int WEIGHTS = 27 * CHUNKS * COLUMNS;  // as [y][x][chunk][z][output][8]
 constexpr int SHARE = COLUMNS / 2;              // the outputs of one plane that a thread holds
-constexpr int ACROSS = (SOURCE_X + 7) / 8, WORKERS = BLOCKS * GROUPS;
-constexpr long long AREA = SOURCE_Y * SOURCE_X, PLANES = (long long)(SOURCE_Y + 7) / 8 * ACROSS * SOURCE_Z;
 
 // One thread's part in fetching a column's planes. It always takes the same 8 channels.
 struct Loader {
@@ -24,15 +22,15 @@ struct Loader {
 
   __device__ bool has(int i) { return first < LOADERS && first + i * LOADERS < PLACES; }
 
-  __device__ void aim(int top, int left) {
+  __device__ void aim(int top, int left, const Sizes& n) {
     for (int i = 0; i < LOADS; i++) {
       const int place = first + i * LOADERS, y = top - 1 + place / 10, x = left - 1 + place % 10;
-      offsets[i] = has(i) && y >= 0 && y < SOURCE_Y && x >= 0 && x < SOURCE_X ? (y * SOURCE_X + x) * row + own : -1;
+      offsets[i] = has(i) && y >= 0 && y < n.height && x >= 0 && x < n.width ? (y * n.width + x) * row + own : -1;
     }
   }
 
-  __device__ void load(const uint4* source, const uint4* second, int z) {
-    const uint4* plane = (is_second ? second : source) + ((long long)blockIdx.z * SOURCE_Z + z) * AREA * row;
+  __device__ void load(const uint4* source, const uint4* second, int z, const Sizes& n) {
+    const uint4* plane = (is_second ? second : source) + ((long long)blockIdx.z * n.depth + z) * (n.height * n.width * row);
     for (int i = 0; i < LOADS; i++) values[i] = offsets[i] < 0 ? uint4{} : __ldg(plane + offsets[i]);
   }
 
@@ -64,15 +62,15 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
     resident(const uint4* __restrict__ source, const uint4* __restrict__ second, const float* __restrict__ scale,
              const float* __restrict__ shift, const Pair* __restrict__ addend, Pair* __restrict__ result,
              float4* __restrict__ moments, const uint4* __restrict__ weights, float before_slope, float after_slope,
-             float last_slope) {
+             float last_slope, const Sizes n) {
   extern __shared__ uint4 shared[];
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);  // which tells the compiler that the warp agrees
   const int warp = threadIdx.x % 128 / 32, lane = threadIdx.x % 32;
-  const int worker = blockIdx.x * GROUPS + group, sample = blockIdx.z;
+  const int workers = gridDim.x * GROUPS, worker = blockIdx.x * GROUPS + group, sample = blockIdx.z;
   const int pair = blockIdx.y * COLUMNS / 2 + lane % 4;  // this thread computes every fourth pair of channels from here
   const float2* bias = (const float2*)weights + pair;
   weights += PADDED_OUTPUTS / 4 + blockIdx.y * WEIGHTS;
-  moments += ((sample * WORKERS + worker) * 4 + warp) * (OUTPUTS / 2) + pair;
+  moments += ((sample * workers + worker) * 4 + warp) * (OUTPUTS / 2) + pair;
 
   for (int i = threadIdx.x; i < WEIGHTS; i += 128 * GROUPS) shared[i] = weights[i];
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -89,30 +87,32 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
   for (int i = 0; GIVES_MOMENTS && lane < 4 && i < COLUMNS / 8; i++) moments[4 * i] = {};
 
   // All columns, end to end, are shared out evenly.
-  const int last = PLANES * (worker + 1) / WORKERS;
-  for (int next = PLANES * worker / WORKERS; next < last;) {
-    const int top = next / SOURCE_Z / ACROSS * 8, left = next / SOURCE_Z % ACROSS * 8;
-    const int start = next % SOURCE_Z, stop = min(SOURCE_Z, start + last - next);
+  const int planes = (n.height + 7) / 8 * n.across * n.depth, each = planes / workers, extra = planes % workers;
+  const int last = each * (worker + 1) + extra * (worker + 1) / workers;
+  for (int next = each * worker + extra * worker / workers; next < last;) {
+    const int column = DIVIDED(next, n.depth), row = DIVIDED(column, n.across);
+    const int top = row * 8, left = (column - row * n.across) * 8;
+    const int start = next - column * n.depth, stop = min(n.depth, start + last - next);
     const int y = top + 2 * warp, x = left + lane / 4;
     next += stop - start;
 
     float sums[3 * SHARE] = {};  // of the planes z + 1, z and z - 1
-    loader.aim(top, left);
-    loader.load(source, second, max(start - 1, 0));
+    loader.aim(top, left, n);
+    loader.load(source, second, max(start - 1, 0), n);
     for (int z = max(start - 1, 0); z <= stop; z++) {
-      const bool more = z < stop && z + 1 < SOURCE_Z;
+      const bool more = z < stop && z + 1 < n.depth;
       const long long origin =
-          (((long long)sample * SOURCE_Z + z - 1) * AREA + y * SOURCE_X + x) * (OUTPUTS / 2) + pair;
-      auto is_due = [&](int i) { return z > start && x < SOURCE_X && y + i % 2 < SOURCE_Y; };
-      auto place = [&](int i) { return origin + i % 2 * SOURCE_X * (OUTPUTS / 2) + i / 2 * 4; };
+          (((long long)sample * n.depth + z - 1) * (n.height * n.width) + y * n.width + x) * (OUTPUTS / 2) + pair;
+      auto is_due = [&](int i) { return z > start && x < n.width && y + i % 2 < n.height; };
+      auto place = [&](int i) { return origin + i % 2 * n.width * (OUTPUTS / 2) + i / 2 * 4; };
 
-      if (z < SOURCE_Z) loader.store(plane, group, before_slope);
-      if (more) loader.load(source, second, z + 1);
+      if (z < n.depth) loader.store(plane, group, before_slope);
+      if (more) loader.load(source, second, z + 1, n);
       Pair added[SHARE / 2] = {};
       for (int i = 0; ADDS && i < SHARE / 2; i++)
         if (is_due(i)) added[i] = addend[BROADCASTS ? sample * (OUTPUTS / 2) + pair + i / 2 * 4 : place(i)];
 
-      if (z < SOURCE_Z) {
+      if (z < n.depth) {
         const unsigned fresh = z >> 30;  // 0, which keeps the compiler from saving every address in a register
         pin(sums);  // other work from here to the wait would make the compiler run the products one by one
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -134,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
         if (OUTPUTS % 8 == 0) result[place(i)] = rounded;
         for (int j = 0; OUTPUTS % 8 && j < 2; j++)  // then the channels come first
           if (const long long channel = 2 * (pair + i / 2 * 4) + j; channel < OUTPUTS)
-            ((Half*)result)[((sample * OUTPUTS + channel) * SOURCE_Z + z - 1) * AREA + (y + i % 2) * SOURCE_X + x] =
+            ((Half*)result)[((sample * OUTPUTS + channel) * n.depth + z - 1) * (n.height * n.width) + (y + i % 2) * n.width + x] =
                 rounded >> 16 * j;
         if (GIVES_MOMENTS) add_to_moments(unsent[i / 2], rounded);
       }

@@ -8,15 +8,18 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from monai_trt.graph.matching import constant, is_a, is_image, is_marked, samples, shape_of
-from monai_trt.kernels.choice import CUT, LayerTimer, is_near
+from monai_trt.graph.matching import constant, has_fixed_sizes, is_a, is_marked, shape_of
+from monai_trt.graph.sizes import usual_shape
+from monai_trt.kernels.choice import CUT, LayerTimer, example, is_near
 from monai_trt.kernels.convolution import cudnn, resident, streamed, tiled
 from monai_trt.kernels.convolution.fusion import Fusion, Region
+from monai_trt.kernels.convolution.layer import Sizes
 from monai_trt.kernels.convolution.nodes import alone
 from monai_trt.kernels.convolution.variant import Variant
-from monai_trt.kernels.nodes import HALVES, MOST_SAMPLES
+from monai_trt.kernels.neighbours import IDENTITY, activation_after
+from monai_trt.kernels.nodes import HALVES, elements, suits_kernels
 
-KernelFamily = Callable[[Fusion], Iterable[Variant]]  # the likeliest first
+KernelFamily = Callable[[Fusion, Sizes], Iterable[Variant]]  # the likeliest first
 Offers = dict[Fusion, Region]  # with the norm before it, if it has one, and then without
 Way = Variant | Literal["cudnn", "backend"]
 
@@ -35,22 +38,24 @@ def operations(node: ir.Node) -> int:
     """Returns a convolution's floating-point operations, or zero for a node that stays in the backend anyway."""
     if not (is_marked(node) and is_a(node, "Conv", "ConvTranspose")) or node.outputs[0].dtype not in HALVES:
         return 0
-    (source, weight, *_), result = node.inputs, node.outputs[0]
-    if not (source and is_image(source) and constant(weight) is not None and samples(source) <= MOST_SAMPLES):
+    (source, weight, *bias), result = node.inputs, node.outputs[0]
+    has_constants = all(constant(value) is not None for value in filter(None, (weight, *bias)))
+    if not (source and has_constants and suits_kernels(source) and suits_kernels(result)):
         return 0
-    image = result if is_a(node, "Conv") else source
-    return 2 * samples(image) * math.prod(shape_of(image)[2:]) * math.prod(shape_of(weight))
+    batch, _, *sizes = usual_shape(result if is_a(node, "Conv") else source)
+    return 2 * batch * math.prod(sizes) * math.prod(shape_of(weight))
 
 
 def fastest_way(node: ir.Node, offers: Offers, families: tuple[KernelFamily, ...], timer: LayerTimer) -> Way:
     """Returns the fastest variant or library. Libraries are timed only if they could win, and the backend last."""
-    variant, ours = _fastest_kernel(node, offers, families, timer) if offers else (None, math.inf)
-    images = node.inputs[0], node.outputs[0]
-    floor = timer.floor(operations(node), sum(samples(each) * math.prod(shape_of(each)[1:]) for each in images))
-    theirs = math.inf if is_near(ours, floor) else cudnn.seconds(node, timer)
+    timed, is_activated = example(node), activation_after(node.outputs[0])[1] != IDENTITY
+    variant, ours = _fastest_kernel(timed, offers, families, timer) if offers else (None, math.inf)
+    floor = timer.floor(operations(timed), elements(timed.inputs[0]) + elements(timed.outputs[0]))
+    theirs = math.inf if is_near(ours, floor) else cudnn.seconds(timed, is_activated, timer)
     if (least := min(ours, theirs)) == math.inf:
         return "backend"
-    if not is_near(least, _WIDENED * floor) and timer.backend(node) + CUT <= least:
+    may_win = has_fixed_sizes(node.outputs[0]) and not is_near(least, _WIDENED * floor)  # it compiles at each size
+    if may_win and timer.backend(timed) + CUT <= least:
         return "backend"
     return variant if variant and ours <= theirs else "cudnn"
 
@@ -59,17 +64,19 @@ def _fastest_kernel(
     node: ir.Node, offers: Offers, families: tuple[KernelFamily, ...], timer: LayerTimer
 ) -> tuple[Variant | None, float]:
     """Returns the fastest variant and its seconds, less the passes over memory that its fusion saves."""
-    whole = next(iter(offers))
-    source, result = (whole.samples * count for count in whole.geometry.elements)
-    floor = timer.floor(operations(node), whole.elements)
+    whole, shape = next(iter(offers)), usual_shape(node.inputs[0])
+    sizes = whole.geometry.sizes(shape)
+    (source, result), floor = whole.geometry.elements(sizes), timer.floor(operations(node), whole.elements(sizes))
 
     def passes(*counts: int) -> float:
         return sum(timer.floor(0, count) + CUT for count in counts if count)
 
     times: dict[Variant, float] = {}
-    for variant in _worth_trying(offers, families, times):
+    for variant in _worth_trying(offers, sizes, families, times):
         left_out = passes(2 * source * (variant.fusion != whole))
-        times[variant] = timer.kernels(variant, partial(alone, offers[variant.fusion], variant)) + left_out
+        times[variant] = (
+            timer.kernels((variant, shape), partial(alone, offers[variant.fusion], variant, shape)) + left_out
+        )
         if is_near(times[variant], floor):
             break
     reads = 2 * source * bool(whole.before or whole.second_inputs)
@@ -77,13 +84,15 @@ def _fastest_kernel(
     return min(times, key=times.__getitem__, default=None), min(times.values(), default=math.inf) - saved
 
 
-def _worth_trying(offers: Offers, families: tuple[KernelFamily, ...], times: dict[Variant, float]) -> Iterator[Variant]:
+def _worth_trying(
+    offers: Offers, sizes: Sizes, families: tuple[KernelFamily, ...], times: dict[Variant, float]
+) -> Iterator[Variant]:
     """The caller enters each one's time. A family's best with the norm is its best without it too."""
     for family in families:
         to_beat = min(times.values(), default=math.inf)
         ran: list[Variant] = []
         for fusion in offers:
-            variants = list(family(fusion))
+            variants = list(family(fusion, sizes))
             if ran and (best := replace(min(ran, key=times.__getitem__), fusion=fusion)) in variants:
                 variants = [best]
             for variant in variants:

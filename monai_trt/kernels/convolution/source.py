@@ -1,6 +1,7 @@
 """A program computes a tile of one phase of one sample's result: some voxels by some channels.
 
-An image's channels are last if 8 divides them, and else first. `S` has the constants of the kernel's `Variant`.
+An image's channels are last if 8 divides them, and else first. `S` has the constants of the kernel's `Variant`,
+and `N` the sizes of its `Schedule`.
 """
 
 import triton
@@ -20,6 +21,7 @@ def dense(
     before_slope: tl.tensor,
     after_slope: tl.tensor,
     last_slope: tl.tensor,
+    N: tl.tuple,
     S: tl.constexpr,
 ) -> None:
     """A matmul whose left side is gathered. `second` has further channels, as if it were concatenated."""
@@ -28,19 +30,19 @@ def dense(
     matrix = weights + 2 * S.padded_outputs + phase * (S.first_steps + S.second_steps) * step + channels[None, :]
     total = tl.zeros([S.rows, S.columns], tl.float32)
     total = _multiply(
-        total, source, scale, shift, before_slope, matrix, voxels, phase, S.first_inputs, S.first_steps, S
+        total, source, scale, shift, before_slope, matrix, voxels, phase, S.first_inputs, S.first_steps, N, S
     )
     if S.second_inputs:
         scale, shift, matrix = scale + S.first_inputs, shift + S.first_inputs, matrix + S.first_steps * step
         total = _multiply(
-            total, second, scale, shift, before_slope, matrix, voxels, phase, S.second_inputs, S.second_steps, S
+            total, second, scale, shift, before_slope, matrix, voxels, phase, S.second_inputs, S.second_steps, N, S
         )
-    if S.splits == 1:
-        _finish(total, addend, result, moments, weights, after_slope, last_slope, tile, voxels, channels, S)
-    else:
-        places, is_inside = _scattered(voxels, phase, S)
-        share = (tl.program_id(2) * S.splits + tl.program_id(1)).to(tl.int64) * S.result_voxels
+    if S.is_split:
+        places, is_inside = _scattered(voxels, phase, N, S)
+        share = (tl.program_id(2) * N.splits + tl.program_id(1)).to(tl.int64) * N.result_voxels
         tl.store(result + (share + places) * S.padded_outputs + channels[None, :], total, is_inside)
+    else:
+        _finish(total, addend, result, moments, weights, after_slope, last_slope, tile, voxels, channels, N, S)
 
 
 @triton.jit
@@ -56,16 +58,18 @@ def finish(
     before_slope: tl.tensor,
     after_slope: tl.tensor,
     last_slope: tl.tensor,
+    N: tl.tuple,
     S: tl.constexpr,
 ) -> None:
     """Adds up the splits of another kernel, and does what follows the sums."""
     tile, voxels, channels = _tile(S)
-    places, is_inside = _scattered(voxels, _phase(tile, S), S)
     total = tl.zeros([S.rows, S.columns], tl.float32)
-    for split in tl.static_range(S.splits):
-        share = (tl.program_id(2) * S.splits + split).to(tl.int64) * S.result_voxels
-        total += tl.load(source + (share + places) * S.stride + channels[None, :], is_inside, 0.0)
-    _finish(total, addend, result, moments, weights, after_slope, last_slope, tile, voxels, channels, S)
+    for first in range(0, N.splits, 8):
+        for index in tl.static_range(8):  # whose loads are in flight together
+            share = (tl.program_id(2) * N.splits + first + index).to(tl.int64) * N.result_voxels
+            exists = voxels < tl.where(first + index < N.splits, N.result_voxels, 0)
+            total += tl.load(source + (share + voxels) * S.inputs + channels[None, :], exists, 0.0)
+    _finish(total, addend, result, moments, weights, after_slope, last_slope, tile, voxels, channels, N, S)
 
 
 @triton.jit
@@ -81,23 +85,24 @@ def depthwise(
     before_slope: tl.tensor,
     after_slope: tl.tensor,
     last_slope: tl.tensor,
+    N: tl.tuple,
     S: tl.constexpr,
 ) -> None:
     """A convolution of each channel by itself."""
     tile, voxels, channels = _tile(S)
     phase = _phase(tile, S)
-    source += tl.program_id(2).to(tl.int64) * (S.source_voxels * S.inputs)
+    source += tl.program_id(2).to(tl.int64) * N.source_voxels * S.inputs
     taps = weights + (2 + phase * S.taps) * S.padded_outputs + channels[None, :]
     total = tl.zeros([S.rows, S.columns], tl.float32)
     for row in range(S.taps // S.kernel_x):
         z, y = _wide(row) // S.kernel_y, _wide(row) % S.kernel_y
         for column in tl.static_range(S.kernel_x):
-            places, is_inside = _gathered(voxels, phase, z, y, column, S)
-            offsets = _offsets(places, channels[None, :], S.source_voxels, S.inputs)
+            places, is_inside = _gathered(voxels, phase, z, y, column, N, S)
+            offsets = _offsets(places, channels[None, :], N.source_voxels, S.inputs, S.has_huge_source)
             values = tl.load(source + offsets, is_inside & (channels[None, :] < S.inputs), 0.0)
             weight = tl.load(taps + (row * S.kernel_x + column) * S.padded_outputs)
             total += values.to(tl.float32) * weight.to(tl.float32)
-    _finish(total, addend, result, moments, weights, after_slope, last_slope, tile, voxels, channels, S)
+    _finish(total, addend, result, moments, weights, after_slope, last_slope, tile, voxels, channels, N, S)
 
 
 @triton.jit
@@ -131,11 +136,16 @@ def _multiply(
     phase: tl.tensor,
     inputs: tl.constexpr,
     steps: tl.constexpr,
+    N: tl.tuple,
     S: tl.constexpr,
 ) -> tl.tensor:
-    source += tl.program_id(2).to(tl.int64) * (S.source_voxels * inputs)
-    split = tl.program_id(1) if S.splits > 1 else 0
-    for count in range(steps * split // S.splits, steps * (split + 1) // S.splits):
+    source += tl.program_id(2).to(tl.int64) * N.source_voxels * inputs
+    if S.is_split:
+        first = _divided(steps * tl.program_id(1), N.splits_factor, N.splits_shift)
+        last = _divided(steps * (tl.program_id(1) + 1), N.splits_factor, N.splits_shift)
+    else:
+        first, last = 0, steps
+    for count in range(first, last):
         step = _wide(count)
         terms = step * S.depth + tl.arange(0, S.depth)
         if S.taps == 1:
@@ -146,10 +156,11 @@ def _multiply(
         else:
             tap, channels = terms[None, :] // inputs, terms[None, :] % inputs
         z, y, x = tap // (S.kernel_y * S.kernel_x), tap // S.kernel_x % S.kernel_y, tap % S.kernel_x
-        places, is_inside = _gathered(voxels, phase, z, y, x, S)
+        places, is_inside = _gathered(voxels, phase, z, y, x, N, S)
         if S.taps * inputs % S.depth:
             is_inside &= terms[None, :] < S.taps * inputs
-        values = tl.load(source + _offsets(places, channels, S.source_voxels, inputs), is_inside, 0.0)
+        offsets = _offsets(places, channels, N.source_voxels, inputs, S.has_huge_source)
+        values = tl.load(source + offsets, is_inside, 0.0)
         if S.normalises:
             own, exists = tl.program_id(2) * S.inputs + channels, channels < inputs
             scaled = values.to(tl.float32) * tl.load(scale + own, exists) + tl.load(shift + own, exists)
@@ -164,42 +175,58 @@ def _coordinates(index: tl.tensor, height: tl.constexpr, width: tl.constexpr) ->
 
 
 @triton.jit
+def _divided(index: tl.tensor, factor: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    index = index.to(tl.uint32)
+    return ((tl.umulhi(index, factor.to(tl.uint32)) + index) >> shift.to(tl.uint32)).to(tl.int32)
+
+
+@triton.jit
+def _in_grid(voxels: tl.tensor, N: tl.tuple) -> tuple[tl.tensor, ...]:
+    row = _divided(voxels, N.grid_x_factor, N.grid_x_shift)
+    plane = _divided(row, N.grid_y_factor, N.grid_y_shift)
+    return plane, row - plane * N.grid_y, voxels - row * N.grid_x
+
+
+@triton.jit
 def _gathered(
-    voxels: tl.tensor, phase: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor, S: tl.constexpr
+    voxels: tl.tensor, phase: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor, N: tl.tuple, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The source's voxel that a tap reads for each of the phase's, and whether there is one."""
-    at_z, at_y, at_x = _coordinates(voxels, S.grid_y, S.grid_x)
-    phase_z, phase_y, phase_x = _coordinates(phase, S.spread_y, S.spread_x)
-    at_z, z = at_z * S.stride_z, z * S.dilation_z - S.padding_z + (phase_z + S.lead_z) // S.spread_z
-    at_y, y = at_y * S.stride_y, y * S.dilation_y - S.padding_y + (phase_y + S.lead_y) // S.spread_y
-    at_x, x = at_x * S.stride_x, x * S.dilation_x - S.padding_x + (phase_x + S.lead_x) // S.spread_x
-    is_inside = _is_below(at_z + z, S.source_z) & _is_below(at_y + y, S.source_y) & _is_below(at_x + x, S.source_x)
-    return ((at_z * S.source_y + at_y) * S.source_x + at_x) + ((z * S.source_y + y) * S.source_x + x), is_inside
+    if S.is_pointwise:
+        return voxels, voxels < N.source_voxels
+    else:
+        at_z, at_y, at_x = _in_grid(voxels, N)
+        phase_z, phase_y, phase_x = _coordinates(phase, S.spread_y, S.spread_x)
+        at_z, z = at_z * S.stride_z, z * S.dilation_z - S.padding_z + (phase_z + S.lead_z) // S.spread_z
+        at_y, y = at_y * S.stride_y, y * S.dilation_y - S.padding_y + (phase_y + S.lead_y) // S.spread_y
+        at_x, x = at_x * S.stride_x, x * S.dilation_x - S.padding_x + (phase_x + S.lead_x) // S.spread_x
+        is_inside = _is_below(at_z + z, N.source_z) & _is_below(at_y + y, N.source_y) & _is_below(at_x + x, N.source_x)
+        return ((at_z * N.source_y + at_y) * N.source_x + at_x) + ((z * N.source_y + y) * N.source_x + x), is_inside
 
 
 @triton.jit
-def _is_below(index: tl.tensor, size: tl.constexpr) -> tl.tensor:
+def _is_below(index: tl.tensor, size: tl.tensor) -> tl.tensor:
     """As an unsigned number, an index below zero is too large as well."""
-    return index.to(tl.uint32) < size
+    return index.to(tl.uint32) < size.to(tl.uint32)
 
 
 @triton.jit
-def _scattered(voxels: tl.tensor, phase: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _scattered(voxels: tl.tensor, phase: tl.tensor, N: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The result's voxel for each of the phase's, and whether there is one."""
     if S.phases == 1:
-        return voxels, voxels < S.result_voxels
+        return voxels, voxels < N.result_voxels
     else:
-        z, y, x = _coordinates(voxels, S.grid_y, S.grid_x)
+        z, y, x = _in_grid(voxels, N)
         phase_z, phase_y, phase_x = _coordinates(phase, S.spread_y, S.spread_x)
         z, y, x = z * S.spread_z + phase_z, y * S.spread_y + phase_y, x * S.spread_x + phase_x
-        return (z * S.result_y + y) * S.result_x + x, (z < S.result_z) & (y < S.result_y) & (x < S.result_x)
+        return (z * N.result_y + y) * N.result_x + x, (z < N.result_z) & (y < N.result_y) & (x < N.result_x)
 
 
 @triton.jit
 def _offsets(
-    voxels: tl.tensor, channels: tl.tensor, voxel_count: tl.constexpr, channel_count: tl.constexpr
+    voxels: tl.tensor, channels: tl.tensor, voxel_count: tl.tensor, channel_count: tl.constexpr, is_huge: tl.constexpr
 ) -> tl.tensor:
-    if voxel_count * channel_count >= 2**31:
+    if is_huge:
         voxels, channels = voxels.to(tl.int64), channels.to(tl.int64)
     if channel_count % 8 == 0:
         return voxels * channel_count + channels
@@ -219,25 +246,34 @@ def _finish(
     tile: tl.tensor,
     voxels: tl.tensor,
     channels: tl.tensor,
+    N: tl.tuple,
     S: tl.constexpr,
 ) -> None:
     """The bias, an activation, a sum and another activation. Then the moments of what is stored, for a norm."""
     sample, exists = tl.program_id(2).to(tl.int64), channels < S.outputs
     bias = tl.load(weights.to(tl.pointer_type(tl.float32)) + channels)
     total = _activate(total + bias[None, :], S.after, after_slope)
-    places, is_inside = _scattered(voxels, _phase(tile, S), S)
+    places, is_inside = _scattered(voxels, _phase(tile, S), N, S)
     is_inside &= exists[None, :]
-    start = sample * (S.result_voxels * S.outputs)
-    offsets = _offsets(places, channels[None, :], S.result_voxels, S.outputs)
+    start = sample * N.result_voxels * S.outputs
+    offsets = _offsets(places, channels[None, :], N.result_voxels, S.outputs, S.has_huge_result)
     if S.broadcasts:
         total += tl.load(addend + sample * S.outputs + channels, exists).to(tl.float32)[None, :]
     elif S.adds:
         total += tl.load(addend + start + offsets, is_inside).to(tl.float32)
     rounded = _activate(total, S.last, last_slope).to(result.dtype.element_ty)
-    tl.store(result + start + offsets, rounded, is_inside)
+    if S.outputs % 8 == 0 or S.phases > 1:  # noqa: SIM114
+        tl.store(result + start + offsets, rounded, is_inside)
+    elif N.result_voxels % 8:
+        tl.store(result + start + offsets, rounded, is_inside)
+    else:  # the compiler sees that each channel is aligned, and stores 8 voxels at once
+        count = N.result_voxels // 8 * 8
+        aligned = sample * count * S.outputs + _offsets(places, channels[None, :], count, S.outputs, S.has_huge_result)
+        tl.store(result + aligned, rounded, (places < count) & exists[None, :])
     if S.gives_moments:
         values = tl.where(is_inside, rounded.to(tl.float32), 0.0)
-        moments += ((sample * S.partials + tile) * S.outputs + channels) * 2
+        partials = tl.num_programs(0) // (S.padded_outputs // S.columns)
+        moments += ((sample * partials + tile) * S.outputs + channels) * 2
         tl.store(moments, tl.sum(values, 0), exists)
         tl.store(moments + 1, tl.sum(values * values, 0), exists)
 

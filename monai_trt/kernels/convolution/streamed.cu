@@ -11,10 +11,7 @@ constexpr int PLACES = (BOX_Z + (KERNEL_Z - 1) * DILATION_Z) * PATCH_Y * PATCH_X
 constexpr int PATCH = CHUNKS * PITCH;              // as [chunk][place][8]
 constexpr int SLAB = KERNEL_X * CHUNKS * COLUMNS;  // as [x][chunk][column][8]
 constexpr int LINES = KERNEL_Z * KERNEL_Y, STAGES = INPUTS / DEPTH, TILES = PADDED_OUTPUTS / COLUMNS;
-constexpr int DOWN = (GRID_Y + 8 * BOX_Y - 1) / (8 * BOX_Y), ACROSS = (GRID_X + 8 * BOX_X - 1) / (8 * BOX_X);
-constexpr int BOXES = (GRID_Z + BOX_Z - 1) / BOX_Z * DOWN * ACROSS;
 constexpr int LOADERS = 224, IN_FLIGHT = 6;
-constexpr long long SOURCE_VOXELS = SOURCE_Z * SOURCE_Y * SOURCE_X, RESULT_VOXELS = RESULT_Z * RESULT_Y * RESULT_X;
 
 // Buffers in shared memory that one side fills and the other frees, each in turn.
 template <int SIZE>
@@ -47,14 +44,17 @@ struct Ring {
 
 // A block's share of the work, but for its boxes.
 struct Share {
+  const Sizes& n;
   const int tile = blockIdx.y % TILES, phase = blockIdx.y / TILES % PHASES,
-            split = blockIdx.y / (TILES * PHASES) % SPLITS;
-  const int first = STAGES * split / SPLITS, last = STAGES * (split + 1) / SPLITS;
+            split = IS_SPLIT ? blockIdx.y / (TILES * PHASES) : 0;
+  const int first = IS_SPLIT ? DIVIDED(STAGES * split, n.splits) : 0,
+            last = IS_SPLIT ? DIVIDED(STAGES * (split + 1), n.splits) : STAGES;
   const int3 offset = {phase % SPREAD_X, phase / SPREAD_X % SPREAD_Y, phase / (SPREAD_X * SPREAD_Y)};
 };
 
-__device__ inline int3 corner_of_box(int box) {
-  return {box % ACROSS * 8 * BOX_X, box / ACROSS % DOWN * 8 * BOX_Y, box / (ACROSS * DOWN) * BOX_Z};
+__device__ inline int3 corner_of_box(int box, const Sizes& n) {
+  const int row = DIVIDED(box, n.across), layer = DIVIDED(row, n.down);
+  return {(box - row * n.across) * 8 * BOX_X, (row - layer * n.down) * 8 * BOX_Y, layer * BOX_Z};
 }
 
 __device__ constexpr int3 corner_of_square(int square) {
@@ -63,10 +63,10 @@ __device__ constexpr int3 corner_of_square(int square) {
 
 __device__ constexpr int place_in_patch(int3 voxel) { return (voxel.z * PATCH_Y + voxel.y) * PATCH_X + voxel.x; }
 
-__device__ inline void fetch_weights(const uint4* weights, unsigned slabs_at, Ring<SLABS> slabs) {
-  const Share share;
+__device__ inline void fetch_weights(const uint4* weights, unsigned slabs_at, Ring<SLABS> slabs, const Sizes& n) {
+  const Share share = {n};
   weights += PADDED_OUTPUTS / 4 + (share.phase * TILES + share.tile) * (STAGES * LINES * SLAB);
-  for (int box = blockIdx.x; box < BOXES; box += BLOCKS)
+  for (int box = blockIdx.x; box < n.boxes; box += gridDim.x)
     for (int slab = share.first * LINES; slab < share.last * LINES; slab++, slabs.advance()) {
       slabs.await_free();
       asm volatile(
@@ -80,12 +80,12 @@ __device__ inline void fetch_weights(const uint4* weights, unsigned slabs_at, Ri
 
 // A thread always takes the same 8 of a stage's channels.
 __device__ inline void fetch_patches(const uint4* source, const uint4* second, const float* scales, const float* shifts,
-                                     float slope, uint4* shared, Ring<2> patches) {
+                                     float slope, uint4* shared, Ring<2> patches, const Sizes& n) {
   constexpr int STEP = LOADERS / CHUNKS;
-  const Share share;
+  const Share share = {n};
   const int chunk = (threadIdx.x - 256) % CHUNKS;
-  for (int box = blockIdx.x; box < BOXES; box += BLOCKS) {
-    int3 corner = corner_of_box(box);
+  for (int box = blockIdx.x; box < n.boxes; box += gridDim.x) {
+    int3 corner = corner_of_box(box, n);
     corner.x += (share.offset.x + LEAD_X) / SPREAD_X - PADDING_X;
     corner.y += (share.offset.y + LEAD_Y) / SPREAD_Y - PADDING_Y;
     corner.z += (share.offset.z + LEAD_Z) / SPREAD_Z - PADDING_Z;
@@ -94,7 +94,7 @@ __device__ inline void fetch_patches(const uint4* source, const uint4* second, c
       const bool is_second = SECOND_INPUTS && channel >= FIRST_INPUTS;
       const int row = (is_second ? SECOND_INPUTS : FIRST_INPUTS) / 8;
       const uint4* from =
-          (is_second ? second - FIRST_INPUTS / 8 : source) + blockIdx.z * SOURCE_VOXELS * row + channel / 8;
+          (is_second ? second - FIRST_INPUTS / 8 : source) + (long long)blockIdx.z * n.source_voxels * row + channel / 8;
       float scale[8], shift[8];
       for (int i = 0; NORMALISES && i < 8; i++)
         scale[i] = scales[blockIdx.z * INPUTS + channel + i], shift[i] = shifts[blockIdx.z * INPUTS + channel + i];
@@ -108,8 +108,8 @@ __device__ inline void fetch_patches(const uint4* source, const uint4* second, c
         for (int i = 0; i < IN_FLIGHT; i++) {
           const unsigned place = first + i * STEP, x = corner.x + place % PATCH_X;
           const unsigned y = corner.y + place / PATCH_X % PATCH_Y, z = corner.z + place / (PATCH_X * PATCH_Y);
-          exists[i] = place < PLACES && x < SOURCE_X && y < SOURCE_Y && z < SOURCE_Z;
-          values[i] = exists[i] ? __ldg(from + (unsigned long long)((z * SOURCE_Y + y) * SOURCE_X + x) * row) : uint4{};
+          exists[i] = place < PLACES && x < n.source_x && y < n.source_y && z < n.source_z;
+          values[i] = exists[i] ? __ldg(from + (unsigned long long)((z * n.source_y + y) * n.source_x + x) * row) : uint4{};
         }
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++) {
@@ -133,11 +133,11 @@ __device__ inline uint4 load_voxel(const Half* image, long long voxels, int voxe
   return values;
 }
 
-__device__ inline void store_voxel(Half* image, int voxel, int channel, uint4 values) {
-  image += blockIdx.z * RESULT_VOXELS * OUTPUTS;
+__device__ inline void store_voxel(Half* image, long long voxels, int voxel, int channel, uint4 values) {
+  image += blockIdx.z * voxels * OUTPUTS;
   if (OUTPUTS % 8 == 0) *(uint4*)(image + (long long)voxel * OUTPUTS + channel) = values;
   for (int i = 0; OUTPUTS % 8 && i < 8; i++)
-    if (channel + i < OUTPUTS) image[(channel + i) * RESULT_VOXELS + voxel] = ((Half*)&values)[i];
+    if (channel + i < OUTPUTS) image[(channel + i) * voxels + voxel] = ((Half*)&values)[i];
 }
 
 // From each lane's moments of 8 channels to the warp's of one, which is the (lane / 4)-th.
@@ -161,7 +161,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     streamed(const uint4* __restrict__ source, const uint4* __restrict__ second, const float* __restrict__ scale,
              const float* __restrict__ shift, const Half* __restrict__ addend, Half* __restrict__ result,
              float2* __restrict__ moments, const uint4* __restrict__ weights, float before_slope, float after_slope,
-             float last_slope) {
+             float last_slope, const Sizes n) {
   extern __shared__ __align__(128) uint4 shared[];  // the slabs, two patches, and the barriers
   const unsigned slabs_at = __cvta_generic_to_shared(shared), patches_at = slabs_at + 16 * SLABS * SLAB;
   Ring<2> patches = {patches_at + 32 * PATCH};
@@ -176,35 +176,36 @@ extern "C" __global__ void __launch_bounds__(512, 1)
   if (group >= 2) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
     if (threadIdx.x < 256 + LOADERS)
-      fetch_patches(source, second, scale, shift, before_slope, shared + SLABS * SLAB, patches);
-    if (threadIdx.x == 256 + LOADERS) fetch_weights(weights, slabs_at, slabs);
+      fetch_patches(source, second, scale, shift, before_slope, shared + SLABS * SLAB, patches, n);
+    if (threadIdx.x == 256 + LOADERS) fetch_weights(weights, slabs_at, slabs, n);
     return;
   }
   asm volatile("setmaxnreg.inc.sync.aligned.u32 184;");
 
   // The columns are so ordered that a thread has 8 channels in a row out of each 32.
-  const Share share;
+  const Share share = {n};
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_channel = share.tile * COLUMNS + lane % 4 * 8;
+  const long long voxels = (unsigned)n.result_voxels;
   const int3 own = corner_of_square(group * SQUARES);
   // Each warp has moments of its own in global memory, so their order of summing is fixed.
-  moments += ((long long)blockIdx.z * PARTIALS + (share.phase * BLOCKS + blockIdx.x) * 8 + warp) * OUTPUTS + lane / 4;
-  for (int channel = first_channel; GIVES_MOMENTS && SPLITS == 1 && channel < first_channel + COLUMNS; channel += 32)
+  moments += ((((long long)blockIdx.z * PHASES + share.phase) * gridDim.x + blockIdx.x) * 8 + warp) * OUTPUTS + lane / 4;
+  for (int channel = first_channel; GIVES_MOMENTS && !IS_SPLIT && channel < first_channel + COLUMNS; channel += 32)
     if (channel + lane / 4 < OUTPUTS) moments[channel] = {};
 
-  for (int box = blockIdx.x; box < BOXES; box += BLOCKS) {
-    const int3 corner = corner_of_box(box);
+  for (int box = blockIdx.x; box < n.boxes; box += gridDim.x) {
+    const int3 corner = corner_of_box(box, n);
     auto voxel = [&](int i) {  // -1 beyond the result. A thread has two in each square
       const int3 square = corner_of_square(i / 2);
       const int x = (corner.x + own.x + square.x + lane / 4) * SPREAD_X + share.offset.x;
       const int y = (corner.y + own.y + square.y + warp % 4 * 2 + i % 2) * SPREAD_Y + share.offset.y;
       const int z = (corner.z + own.z + square.z) * SPREAD_Z + share.offset.z;
-      return x < RESULT_X && y < RESULT_Y && z < RESULT_Z ? (z * RESULT_Y + y) * RESULT_X + x : -1;
+      return x < n.result_x && y < n.result_y && z < n.result_z ? (z * n.result_y + y) * n.result_x + x : -1;
     };
-    for (int i = 0; ADDS && !BROADCASTS && SPLITS == 1 && OUTPUTS % 8 == 0 && i < 2 * SQUARES; i++)
+    for (int i = 0; ADDS && !BROADCASTS && !IS_SPLIT && OUTPUTS % 8 == 0 && i < 2 * SQUARES; i++)
       if (const int channel = share.tile * COLUMNS + lane % 4 * 32;
           voxel(i) >= 0 && lane % 4 * 32 < COLUMNS && channel < OUTPUTS)
         asm volatile(
-            "prefetch.global.L2 [%0];" ::"l"(addend + (blockIdx.z * RESULT_VOXELS + voxel(i)) * OUTPUTS + channel));
+            "prefetch.global.L2 [%0];" ::"l"(addend + (blockIdx.z * voxels + voxel(i)) * OUTPUTS + channel));
 
     float sums[SQUARES][COLUMNS / 2] = {};
     for (auto& square : sums) pin(square);
@@ -244,9 +245,9 @@ extern "C" __global__ void __launch_bounds__(512, 1)
       const int channel = first_channel + 32 * run;
       auto pair_of = [&](int i, int j) { return &sums[i / 2][16 * run + 4 * j + i % 2 * 2]; };
       auto is_due = [&](int i) { return voxel(i) >= 0 && (OUTPUTS == PADDED_OUTPUTS || channel < OUTPUTS); };
-      if (SPLITS > 1) {
+      if (IS_SPLIT) {
         float* partial =
-            (float*)result + (blockIdx.z * SPLITS + share.split) * RESULT_VOXELS * PADDED_OUTPUTS + channel;
+            (float*)result + (blockIdx.z * n.splits + share.split) * voxels * PADDED_OUTPUTS + channel;
 #pragma unroll
         for (int i = 0; i < 2 * SQUARES; i++)
           for (int j = 0; j < 4 && voxel(i) >= 0; j += 2)
@@ -263,14 +264,14 @@ extern "C" __global__ void __launch_bounds__(512, 1)
         for (int i = first; ADDS && i < min(first + 4, 2 * SQUARES); i++)
           if (is_due(i))
             values[i % 4] =
-                BROADCASTS ? load_voxel(addend, 1, 0, channel) : load_voxel(addend, RESULT_VOXELS, voxel(i), channel);
+                BROADCASTS ? load_voxel(addend, 1, 0, channel) : load_voxel(addend, voxels, voxel(i), channel);
 #pragma unroll
         for (int i = first; i < min(first + 4, 2 * SQUARES); i++) {
           if (!is_due(i)) continue;
           Pair* pairs = (Pair*)&values[i % 4];
           for (int j = 0; j < 4; j++)
             pairs[j] = finished(pair_of(i, j), __ldg(bias + j), pairs[j], after_slope, last_slope);
-          store_voxel(result, voxel(i), channel, values[i % 4]);
+          store_voxel(result, voxels, voxel(i), channel, values[i % 4]);
           for (int j = 0; GIVES_MOMENTS && j < 4; j++) add_to_moments(seen[j], pairs[j]);
         }
       }

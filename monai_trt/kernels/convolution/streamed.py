@@ -1,17 +1,19 @@
 """The kernel of streamed.cu, for dense convolutions with stride 1 on Hopper."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import product
+from operator import methodcaller
 
 from monai_trt.kernels.convolution import hopper
 from monai_trt.kernels.convolution.fusion import Fusion
-from monai_trt.kernels.convolution.layer import Layer, bytes_in_order
-from monai_trt.kernels.convolution.variant import Variant
+from monai_trt.kernels.convolution.layer import Layer, Sizes, bytes_in_order
+from monai_trt.kernels.convolution.variant import Schedule, Variant
 from monai_trt.kernels.gpu import multiprocessors
-from monai_trt.kernels.nodes import Kernel
+from monai_trt.kernels.nodes import Code
+from monai_trt.kernels.sizing import by_axis, divisor
 
 _TILES = [(128, 4), (96, 4), (64, 8), (32, 8), (128, 2), (64, 4), (32, 4), (64, 2), (32, 2)]  # columns and squares
 _LEAST_SLABS, _MOST_SLABS = 3, 12
@@ -26,17 +28,24 @@ class Streamed(Variant):
     box: tuple[int, ...]  # in squares of 8 by 8 voxels
     depth: int  # input channels at a time
 
-    @property
-    def partials(self) -> int:
-        return 8 * self._blocks * self.fusion.geometry.phases
+    function = "streamed"
 
-    def code(self) -> Kernel:
+    def schedule(self, sizes: Sizes) -> Schedule:
+        deep, down, across = self._boxes(sizes)
+        blocks, splits = self._rounds_and_blocks(sizes)[1], self.splits(sizes)
+        arguments = (
+            by_axis(source=sizes.source, result=sizes.result) | divisor("down", down) | divisor("across", across)
+        )
+        arguments |= divisor("splits", splits) | {"boxes": deep * down * across}
+        arguments |= {"source_voxels": math.prod(sizes.source), "result_voxels": math.prod(sizes.result)}
+        return Schedule(
+            (blocks, self._shares * splits), 512, splits, 8 * blocks * self.fusion.geometry.phases, arguments
+        )
+
+    def code(self) -> Callable[[], Code]:
         slabs = min(self.room_for_slabs, _MOST_SLABS)
-        macros = {f"box_{axis}": size for axis, size in zip("zyx", self.box, strict=True)}
-        macros |= {"depth": self.depth, "pitch": self._pitch, "slabs": slabs, "blocks": self._blocks}
-        cubin = hopper.compiled("streamed", self, self.columns, **macros)
-        shared_bytes = self._fixed_bytes + slabs * self._slab_bytes
-        return Kernel("streamed", (self._blocks, self._shares), 512, shared_bytes, cubin)
+        macros = by_axis(box=self.box) | {"depth": self.depth, "pitch": self._pitch, "slabs": slabs}
+        return hopper.compiled(self, self.columns, self._fixed_bytes + slabs * self._slab_bytes, **macros)
 
     def packed(self, layer: Layer) -> bytes:
         """Returns the weights as [phase][tile][stage][z, y][x][chunk][column][8]."""
@@ -49,20 +58,27 @@ class Streamed(Variant):
         """The number of slabs of weights that fit in shared memory."""
         return (hopper.SHARED_BYTES - self._fixed_bytes) // self._slab_bytes
 
-    @property
-    def boxes(self) -> int:
-        """The number of boxes that cover one phase of one sample."""
-        sides = self.box[0], 8 * self.box[1], 8 * self.box[2]
-        return math.prod(-(-size // side) for size, side in zip(self.fusion.geometry.grid, sides, strict=True))
+    def splits(self, sizes: Sizes) -> int:
+        """Returns the number of splits, with which one round of blocks fills the GPU."""
+        blocks = math.prod(self._boxes(sizes)) * self._shares * max(sizes.samples, 1)
+        return (
+            max(min(multiprocessors() // blocks, self.fusion.geometry.inputs // self.depth), 1) if self.is_split else 1
+        )
 
-    @property
-    def cycles(self) -> float:
-        """A guess at the time, to choose the few that are timed. Matmuls, patches or weights set the pace."""
+    def cycles(self, sizes: Sizes) -> float:
+        """Returns a guess at the time, to choose the few that are timed. Matmuls, patches or weights set the pace."""
         geometry, squares = self.fusion.geometry, math.prod(self.box)
         matmuls = geometry.taps * squares * max(self.columns / 2, 20 + self.columns / 4) / 16
         channel = max(matmuls, self._places / 4, geometry.taps * self.columns / 12) + self._places / 20
-        box = channel * self.depth * -(-geometry.inputs // self.depth // self.splits) + 4 * squares * self.columns
-        return self._schedule[0] * box + 8000 * (self.splits > 1)
+        box = (
+            channel * self.depth * -(-geometry.inputs // self.depth // self.splits(sizes)) + 4 * squares * self.columns
+        )
+        return self._rounds_and_blocks(sizes)[0] * box + 8000 * self.is_split
+
+    def _boxes(self, sizes: Sizes) -> list[int]:
+        """Along each axis of one phase."""
+        sides = self.box[0], 8 * self.box[1], 8 * self.box[2]
+        return [-(-size // side) for size, side in zip(sizes.grid, sides, strict=True)]
 
     @property
     def _places(self) -> int:
@@ -84,15 +100,11 @@ class Streamed(Variant):
 
     @property
     def _shares(self) -> int:
-        return self.column_tiles * self.fusion.geometry.phases * self.splits
+        return self.column_tiles * self.fusion.geometry.phases
 
-    @cached_property
-    def _schedule(self) -> tuple[float, int]:
-        return _rounds_and_blocks(self.boxes, self._shares * self.fusion.samples, multiprocessors())
-
-    @property
-    def _blocks(self) -> int:
-        return self._schedule[1]
+    def _rounds_and_blocks(self, sizes: Sizes) -> tuple[float, int]:
+        jobs = self._shares * self.splits(sizes) * sizes.samples
+        return _rounds_and_blocks(math.prod(self._boxes(sizes)), jobs, multiprocessors())
 
 
 @lru_cache(1024)
@@ -102,24 +114,19 @@ def _rounds_and_blocks(boxes: int, jobs: int, room: int) -> tuple[float, int]:
     return min((-(-blocks * jobs // room) * (-(-boxes // blocks) + 0.2), blocks) for blocks in counts)
 
 
-def variants(fusion: Fusion) -> list[Streamed]:
+def variants(fusion: Fusion, sizes: Sizes) -> list[Streamed]:
     """Returns the few variants that are likely fastest, or none if this kernel does not suit the fusion."""
     if not hopper.is_dense(fusion) or fusion.geometry.taps == 1:
         return []
-    best = [min(found, key=_cycles) for tile in _TILES if (found := list(_of_tile(fusion, *tile)))]
-    return sorted(best, key=_cycles)[:_TRIED]
+    cycles = methodcaller("cycles", sizes)
+    best = [min(found, key=cycles) for tile in _TILES if (found := list(_of_tile(fusion, sizes, *tile)))]
+    return sorted(best, key=cycles)[:_TRIED]
 
 
-def _of_tile(fusion: Fusion, columns: int, squares: int) -> Iterator[Streamed]:
-    geometry = fusion.geometry
+def _of_tile(fusion: Fusion, sizes: Sizes, columns: int, squares: int) -> Iterator[Streamed]:
     for box in (box for box in product([1, 2, 4, 8], repeat=3) if math.prod(box) == squares):
-        depths = (Streamed(fusion, columns, 1, box, n) for n in (32, 16) if not any(m % n for m in fusion.shares))
+        depths = (Streamed(fusion, columns, False, box, n) for n in (32, 16) if not any(m % n for m in fusion.shares))
         if whole := next((variant for variant in depths if variant.room_for_slabs >= _LEAST_SLABS), None):
-            blocks = whole.boxes * whole.column_tiles * geometry.phases * fusion.samples
             yield whole
-            if (splits := min(multiprocessors() // blocks, geometry.inputs // whole.depth)) > 1:
-                yield replace(whole, splits=splits)
-
-
-def _cycles(variant: Streamed) -> float:
-    return variant.cycles
+            if (split := replace(whole, is_split=True)).splits(sizes) > 1:
+                yield split

@@ -1,7 +1,7 @@
 """The Triton kernels of source.py, which take any convolution on any GPU from sm_80 on."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,10 +9,11 @@ import numpy as np
 
 from monai_trt.kernels import triton_compiler
 from monai_trt.kernels.convolution.fusion import Fusion
-from monai_trt.kernels.convolution.layer import Layer, bytes_in_order
-from monai_trt.kernels.convolution.variant import Variant
+from monai_trt.kernels.convolution.layer import Geometry, Layer, Sizes, bytes_in_order
+from monai_trt.kernels.convolution.variant import Schedule, Variant
 from monai_trt.kernels.gpu import multiprocessors
-from monai_trt.kernels.nodes import HALVES, Kernel
+from monai_trt.kernels.nodes import HALVES, Code
+from monai_trt.kernels.sizing import Launch, Shapes, by_axis, divisor
 
 _LEAST_STEPS = 6  # of a split
 
@@ -27,16 +28,23 @@ class Tiled(Variant):
     stages: int = 1
 
     @property
-    def partials(self) -> int:
-        return -(-math.prod(self.fusion.geometry.grid) // self.rows) * self.fusion.geometry.phases
+    def function(self) -> str:
+        return "depthwise" if self.fusion.geometry.is_depthwise else "dense"
+
+    def schedule(self, sizes: Sizes) -> Schedule:
+        tiles = -(-math.prod(sizes.grid) // self.rows) * self.fusion.geometry.phases
+        blocks = tiles * self.column_tiles
+        filling = 2 * multiprocessors() // max(sizes.samples * blocks, 1)
+        splits = max(min(filling, sum(self.steps) // _LEAST_STEPS), 1) if self.is_split else 1
+        arguments = by_axis(source=sizes.source, result=sizes.result) | divisor("splits", splits)
+        arguments |= divisor("grid_y", sizes.grid[1]) | divisor("grid_x", sizes.grid[2])
+        arguments |= {"source_voxels": math.prod(sizes.source), "result_voxels": math.prod(sizes.result)}
+        return Schedule((blocks, splits), 32 * self.warps, splits, tiles, arguments)
 
     @property
     def steps(self) -> list[int]:
         """The number of steps of a sum over each source."""
         return [-(-self.fusion.geometry.taps * share // self.depth) for share in self.fusion.shares]
-
-    def code(self) -> Kernel:
-        return self._compiled("depthwise" if self.fusion.geometry.is_depthwise else "dense")
 
     def packed(self, layer: Layer) -> bytes:
         """Returns the weights as [phase][source][tap][input][output]."""
@@ -46,56 +54,47 @@ class Tiled(Variant):
             weights = np.concatenate([_in_rows(share, steps * self.depth) for share, steps in shares], 1)
         return bytes_in_order(weights)
 
-    def _compiled(self, function: str) -> Kernel:
+    def code(self) -> Callable[[], Code]:
         half = f"*{HALVES[self.fusion.dtype]}"
-        wide = {"scale", "shift", "moments", "source" if function == "finish" else "result" * (self.splits > 1)}
+        wide = {"scale", "shift", "moments", "source" if self.function == "finish" else "result" * self.is_split}
         names = ["source", "second", "scale", "shift", "addend", "result", "moments", "weights"]
         arguments = {name: "*fp32" if name in wide else half for name in names}
         arguments |= {f"{name}_slope": "fp32" for name in self.fusion.activations}
-        blocks = self.partials * self.column_tiles, 1 if function == "finish" else self.splits
         return triton_compiler.compiled(
-            "convolution", function, arguments, self.constants(), blocks, self.warps, self.stages
+            "convolution", self.function, arguments, self.size_names(), self.constants(), self.warps, self.stages
         )
 
     def constants(self) -> dict[str, Any]:
-        geometry = self.fusion.geometry
-        return {
-            **super().constants(),
-            "rows": self.rows,
-            "depth": self.depth,
-            "first_steps": self.steps[0],
-            "second_steps": self.steps[1],
-            "source_voxels": math.prod(geometry.source),
-            "result_voxels": math.prod(geometry.result),
-        }
+        steps = dict(zip(("first_steps", "second_steps"), self.steps, strict=True))
+        return super().constants() | steps | {"rows": self.rows, "depth": self.depth}
 
 
 @dataclass(frozen=True)
 class Finish(Tiled):
-    """Adds up the splits of another variant, and does what follows the sums."""
+    """Adds up the splits of another variant, and does what follows the sums. Its inputs are one split's channels."""
+
+    function = "finish"
 
     @classmethod
     def of(cls, split: Variant) -> "Finish":
         """Returns the variant that finishes the sums of `split`."""
-        columns = math.gcd(split.columns, 32)
-        return cls(split.fusion, columns, split.splits, 1024 // columns, stride=split.padded_outputs)
+        columns, whole = math.gcd(split.columns, 32), split.fusion.geometry
+        geometry = Geometry(
+            split.padded_outputs, whole.outputs, has_huge_source=True, has_huge_result=whole.has_huge_result
+        )
+        return cls(
+            replace(split.fusion, geometry=geometry, second_inputs=0, before=None), columns, False, 1024 // columns
+        )
 
-    stride: int = 0  # of a voxel's sums
-
-    def code(self) -> Kernel:
-        return self._compiled("finish")
+    def launch(self, shapes: Shapes) -> Launch:
+        launch = super().launch(shapes)
+        return launch._replace(sizes=launch.sizes | {"splits": shapes[0][1] // self.fusion.geometry.inputs})
 
     def packed(self, layer: Layer) -> bytes:
         return b""
 
-    def constants(self) -> dict[str, Any]:
-        """Returns only the constants that this kernel reads, so that more layers share it."""
-        unread = "inputs", "steps", "before", "normalises"
-        kept = {name: value for name, value in super().constants().items() if not name.endswith(unread)}
-        return kept | {"stride": self.stride}
 
-
-def variants(fusion: Fusion) -> Iterator[Tiled]:
+def variants(fusion: Fusion, sizes: Sizes) -> Iterator[Tiled]:
     """Yields the variants for a fusion. The likeliest comes first, since each takes a second to compile."""
     geometry = fusion.geometry
     if fusion.before and (geometry.taps > 1 or geometry.is_depthwise):  # it would repeat the norm for each tap
@@ -104,20 +103,19 @@ def variants(fusion: Fusion) -> Iterator[Tiled]:
     if geometry.is_depthwise:
         columns = min(columns, 64)
         for size, warps in [(4096, 4), (2048, 4), (8192, 8)]:
-            yield Tiled(fusion, columns, 1, size // columns, warps=warps)
+            yield Tiled(fusion, columns, False, size // columns, warps=warps)
         return
     terms = geometry.taps * max(fusion.shares)
-    for rows, width, depth, warps, stages in _tiles(fusion, columns):
-        variant = Tiled(fusion, min(width, columns), 1, rows, min(depth, _power_of_two(terms)), warps, stages)
-        blocks = fusion.samples * variant.partials * variant.column_tiles
-        yield replace(variant, splits=max(min(2 * multiprocessors() // blocks, sum(variant.steps) // _LEAST_STEPS), 1))
+    for rows, width, depth, warps, stages in _tiles(fusion, sizes, columns):
+        variant = Tiled(fusion, min(width, columns), True, rows, min(depth, _power_of_two(terms)), warps, stages)
+        yield replace(variant, is_split=variant.schedule(sizes).splits > 1)
 
 
-def _tiles(fusion: Fusion, columns: int) -> list[tuple[int, int, int, int, int]]:
+def _tiles(fusion: Fusion, sizes: Sizes, columns: int) -> list[tuple[int, int, int, int, int]]:
     """Rows, columns, depth, warps and stages."""
     if any(share % 8 for share in fusion.shares):  # each value is gathered by itself
         return [(128, 64, 32, 4, 2), (128, 64, 16, 4, 1), (256, 64, 16, 4, 2)]
-    if fusion.samples * fusion.geometry.elements[1] < 128 * columns * multiprocessors():
+    if fusion.geometry.elements(sizes)[1] < 128 * columns * multiprocessors():
         narrow, wide = (64, 64, 64, 4, 4), (128, 128, 64, 4, 3)
         return [wide, narrow] if fusion.geometry.taps * fusion.geometry.inputs > 6000 else [narrow, wide]
     if fusion.geometry.taps * fusion.geometry.inputs <= 512:  # memory holds it up

@@ -1,22 +1,23 @@
-// Doubles each of the AXES sizes in SIZES, by linear interpolation or with NEAREST by repetition, and adds an image.
+// Doubles the last AXES sizes, by linear interpolation or with NEAREST by repetition, and adds an image.
 // A thread takes 8 channels of a cell: the results that lie between the same neighbouring voxels of the source.
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    doubling(const uint4* __restrict__ source, const uint4* __restrict__ addend, uint4* __restrict__ result) {
-  constexpr int CORNERS = 1 << AXES, sizes[] = {SIZES};
+    doubling(const uint4* __restrict__ source, const uint4* __restrict__ addend, uint4* __restrict__ result,
+             const void* no_weights, const Sizes n) {
+  constexpr int CORNERS = 1 << AXES;
+  const int all[] = {n.cells_z - 1, n.cells_y - 1, n.cells_x - 1}, *sizes = all + 3 - AXES;
   const long long index = (long long)blockIdx.x * THREADS + threadIdx.x;
-  if (index >= (long long)CELLS * CHUNKS) return;
+  if (index >= (long long)n.cells * CHUNKS) return;
   const int chunk = index % CHUNKS;
-  int cell[AXES];
-  long long rest = index / CHUNKS;
-#pragma unroll
-  for (int axis = AXES - 1; axis >= 0; axis--) cell[axis] = rest % (sizes[axis] + 1), rest /= sizes[axis] + 1;
+  const int own = index / CHUNKS, row = DIVIDED(own, n.cells_x), plane = DIVIDED(row, n.cells_y);
+  const int place[] = {plane, row - plane * n.cells_y, own - row * n.cells_x}, *cell = place + 3 - AXES;
 
+  const long long first = (long long)blockIdx.z * n.voxels;
   uint4 values[CORNERS], added[CORNERS];
   long long places[CORNERS];  // in the result, or -1 beyond its edge
 #pragma unroll
   for (int corner = 0; corner < CORNERS; corner++) {
-    long long from = blockIdx.z, to = blockIdx.z;
+    unsigned from = 0, to = 0;
     bool exists = true;
 #pragma unroll
     for (int axis = 0; axis < AXES; axis++) {
@@ -25,8 +26,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       to = to * 2 * sizes[axis] + at;
       exists &= at >= 0 && at < 2 * sizes[axis];
     }
-    values[corner] = source[from * CHUNKS + chunk];
-    places[corner] = exists ? to * CHUNKS + chunk : -1;
+    values[corner] = source[(first + from) * CHUNKS + chunk];
+    places[corner] = exists ? (first * CORNERS + to) * CHUNKS + chunk : -1;
     added[corner] = ADDS && exists ? addend[places[corner]] : uint4{};
   }
 

@@ -1,13 +1,25 @@
 """Puts the kernel in the place of a Resize that follows another kernel, where the graph is cut anyway."""
 
 import math
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from monai_trt.graph.matching import doubled, shape_of
 from monai_trt.kernels import nvrtc
 from monai_trt.kernels.neighbours import sum_after
-from monai_trt.kernels.nodes import CHUNK, Kernel, add_kernel, can_be_channels_last, editor_at, kernel_of, take_over
+from monai_trt.kernels.nodes import (
+    CHUNK,
+    MOST_VOXELS,
+    Kernel,
+    add_kernel,
+    can_be_channels_last,
+    editor_at,
+    kernel_of,
+    suits_kernels,
+    take_over,
+)
+from monai_trt.kernels.sizing import Launch, Shapes, Sizing, divisor, require
 
 _THREADS = 128
 
@@ -17,7 +29,7 @@ def place(model: ir.Model) -> None:
     for node in list(model.graph):
         nearest = doubled(node, "nearest")
         source = nearest or doubled(node, "linear")
-        if source and kernel_of(source.producer()) and can_be_channels_last(source):
+        if source and kernel_of(source.producer()) and can_be_channels_last(source) and suits_kernels(node.outputs[0]):
             total, addend = sum_after(node.outputs[0])
             edit = editor_at(total)
             result = edit.value(source.dtype, shape_of(total))
@@ -25,10 +37,21 @@ def place(model: ir.Model) -> None:
             take_over(edit, total, result)
 
 
+@dataclass(frozen=True)
+class Doubling(Sizing):
+    """The launches of doubling.cu."""
+
+    def launch(self, shapes: Shapes) -> Launch:
+        (batch, channels, *sizes), addend = shapes
+        result, cells = (batch, channels, *(2 * size for size in sizes)), (1, *(size + 1 for size in sizes))[-3:]
+        require(addend in ((), result) and math.prod(result[2:]) <= MOST_VOXELS, shapes)
+        arguments = {"voxels": math.prod(sizes), "cells": math.prod(cells), "cells_z": cells[0]}
+        arguments |= divisor("cells_y", cells[1]) | divisor("cells_x", cells[2])
+        return Launch((-(-math.prod(cells) * (channels // CHUNK) // _THREADS), 1), _THREADS, arguments, [result])
+
+
 def _kernel(source: ir.Value, is_nearest: bool, adds: bool) -> Kernel:
     _, channels, *sizes = shape_of(source)
-    cells, chunks = math.prod(size + 1 for size in sizes), channels // CHUNK
-    macros = {"axes": len(sizes), "sizes": ", ".join(map(str, sizes)), "cells": cells, "chunks": chunks}
-    macros |= {"nearest": is_nearest, "adds": adds, "threads": _THREADS}
-    cubin = nvrtc.compiled(["doubling/doubling"], source.dtype, macros)
-    return Kernel("doubling", (-(-cells * chunks // _THREADS), 1), _THREADS, 0, cubin)
+    macros = {"axes": len(sizes), "chunks": channels // CHUNK, "nearest": is_nearest, "adds": adds, "threads": _THREADS}
+    names = list(Doubling().launch([(1, 1, 1, 1), ()]).sizes)
+    return Kernel("doubling", Doubling(), nvrtc.compiled(["doubling/doubling"], source.dtype, macros, names))

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from monai_trt.graph.matching import constant, is_a, is_image, only_reader, private_producer, samples, shape_of
+from monai_trt.graph.matching import constant, is_a, only_reader, private_producer, shape_of
 from monai_trt.kernels.neighbours import Activation, activation_after
-from monai_trt.kernels.nodes import MOST_SAMPLES, can_be_channels_last
+from monai_trt.kernels.nodes import can_be_channels_last, suits_kernels
 from monai_trt.kernels.norm.settings import THREADS
 
 
@@ -39,13 +39,17 @@ def affine_before(value: ir.Value) -> tuple[ScaleAndShift, Activation] | None:
 
 def means_of(image: ir.Value) -> tuple[ir.Node, ir.Node] | None:
     """Returns the nodes that give an image's mean and mean square, or None unless it has both."""
-    fits = is_image(image) and can_be_channels_last(image) and 0 not in shape_of(image)
-    if not fits or shape_of(image)[1] > 8 * THREADS or samples(image) > MOST_SAMPLES:
+    if not (can_be_channels_last(image) and shape_of(image)[1] <= 8 * THREADS and suits_kernels(image)):
         return None
     for wide in (node.outputs[0] for node in image.consumers() if is_a(node, "Cast")):
         squares = (only_reader(node.outputs[0]) for node in wide.consumers() if _is_square(node))
         mean, mean_square = (next(filter(_is_spatial_mean, nodes), None) for nodes in (wide.consumers(), squares))
-        if mean and mean_square and wide.dtype == ir.DataType.FLOAT:
+        if (
+            mean
+            and mean_square
+            and wide.dtype == ir.DataType.FLOAT
+            and mean.outputs[0].shape == mean_square.outputs[0].shape
+        ):
             return mean, mean_square
     return None
 

@@ -3,27 +3,33 @@
 A convolution of ours stands in for the first kernel if it gives the image, and for the last if it reads the result.
 """
 
-import math
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
-from monai_trt.graph.editing import Editor, integers
-from monai_trt.graph.matching import NormNode, is_marked, normalisation, private_producer, samples, shape_of
+from monai_trt.graph.editing import Editor
+from monai_trt.graph.matching import NormNode, is_marked, normalisation, private_producer, shape_of
 from monai_trt.kernels.choice import CUT, LayerTimer
 from monai_trt.kernels.neighbours import Activation, activation_after, joined, sum_after
 from monai_trt.kernels.nodes import (
     HALVES,
-    MOST_SAMPLES,
     add_kernel,
     can_be_channels_last,
     editor_at,
+    elements,
     kernel_of,
+    suits_kernels,
     take_over,
 )
 from monai_trt.kernels.norm.halves import ScaleAndShift, means_of
-from monai_trt.kernels.norm.settings import THREADS, NormaliseSettings, affine_kernel, moments_kernel, normalise_kernel
+from monai_trt.kernels.norm.settings import (
+    THREADS,
+    NormaliseSettings,
+    affine_kernel,
+    means_kernel,
+    moments_kernel,
+    normalise_kernel,
+)
 
 
 @dataclass(frozen=True)
@@ -61,8 +67,7 @@ def fitting_norm(node: ir.Node | None) -> NormNode | None:
     """Returns a node's norm if it is marked and the kernels can compute it, and else None."""
     if not is_marked(node) or (norm := normalisation(node)) is None or norm.source.dtype not in HALVES:
         return None
-    fits = len(norm.scale) <= 8 * THREADS and samples(norm.source) <= MOST_SAMPLES
-    return norm if fits and math.prod(shape_of(norm.source)[1:]) else None
+    return norm if len(norm.scale) <= 8 * THREADS and suits_kernels(norm.source) else None
 
 
 def is_normed(image: ir.Value) -> bool:
@@ -75,9 +80,10 @@ def scale_and_shift(edit: Editor, norm: NormNode | ScaleAndShift) -> list[ir.Val
     """Returns a norm's scale and shift for each sample and channel, and adds the kernels that compute them."""
     if isinstance(norm, ScaleAndShift):
         return [norm.scale, norm.shift]
-    moments = [_given_moments(part) or _moments(edit, part) for part in _joined_images(norm.source)]
+    parts = _joined_images(norm.source)
+    moments = [_given_moments(part) or _moments(edit, part) for part in parts]
     outputs = [edit.value(ir.DataType.FLOAT, shape_of(norm.source)[:2]) for _ in range(2)]
-    add_kernel(edit, affine_kernel(norm, moments), (*moments, None)[:2], outputs)
+    add_kernel(edit, affine_kernel(norm, shape_of(parts[0])[1]), [*(*moments, None)[:2], parts[0]], outputs)
     return outputs
 
 
@@ -90,7 +96,7 @@ def _joined_images(image: ir.Value) -> tuple[ir.Value, ...]:
 def _pays(norm: NormNode, tail: _Tail, timer: LayerTimer) -> bool:
     """Whether the graph is cut here anyway, or the pass that it saves takes longer than a cut."""
     is_cut = any(map(_given_moments, _joined_images(norm.source))) or any(map(kernel_of, tail.result.consumers()))
-    return is_cut or timer.floor(0, samples(norm.source) * math.prod(shape_of(norm.source)[1:])) > CUT
+    return is_cut or timer.floor(0, elements(norm.source)) > CUT
 
 
 def _tail(normed: ir.Value) -> _Tail:
@@ -126,26 +132,23 @@ def _scaled(edit: Editor, norm: NormNode) -> ir.Value:
 
 
 def _take_means(image: ir.Value, mean: ir.Node, mean_square: ir.Node) -> None:
-    """The backend only adds up the partial moments."""
-    (batch, channels, *sizes), wide = shape_of(image), mean.inputs[0]
+    wide, shape = mean.inputs[0], shape_of(mean.outputs[0])
     assert wide is not None
     edit = editor_at(wide)
-    moments = _given_moments(image) or _moments(edit, image)
-    sums = edit.node("ReduceSum", [moments, integers([1])], [batch, channels, 2], keepdims=0)
-    means = edit.node("Div", [sums, np.array(math.prod(sizes), np.float32)], shape_of(sums))
-    for index, node in enumerate((mean, mean_square)):
-        edit = editor_at(node.outputs[0])
-        edit.replace_with(edit.reshape(edit.slice(means, {2: (index, index + 1)}), shape_of(node.outputs[0])[1:]))
+    results = [edit.value(ir.DataType.FLOAT, shape) for _ in range(2)]
+    add_kernel(edit, means_kernel(shape[1:]), [_given_moments(image) or _moments(edit, image), None, image], results)
+    for node, result in zip((mean, mean_square), results, strict=True):
+        editor_at(node.outputs[0]).replace_with(result)
 
 
 def _given_moments(image: ir.Value) -> ir.Value | None:
     node = image.producer()
-    has_them = node and kernel_of(node) and len(node.outputs) > 1 and shape_of(node.outputs[1])[1]
+    has_them = node and kernel_of(node) and len(node.outputs) > 1 and shape_of(node.outputs[1])[1] != 0
     return node.outputs[1] if node and has_them else None
 
 
 def _moments(edit: Editor, image: ir.Value) -> ir.Value:
-    kernel, (batch, channels, *_) = moments_kernel(image), shape_of(image)
-    moments = edit.value(ir.DataType.FLOAT, [batch, kernel.blocks[0], channels, 2])
-    add_kernel(edit, kernel, [image], [moments])
+    batch, channels, *_ = shape_of(image)
+    moments = edit.value(ir.DataType.FLOAT, [batch, None, channels, 2])
+    add_kernel(edit, moments_kernel(image), [image], [moments])
     return moments

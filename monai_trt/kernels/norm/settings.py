@@ -1,17 +1,18 @@
-"""What the three kernels of a norm are compiled for."""
+"""What the three kernels of a norm are compiled for, and how they are launched."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from monai_trt.graph.matching import NormNode, samples, shape_of
+from monai_trt.graph.matching import NormNode, shape_of
 from monai_trt.kernels import nvrtc
 from monai_trt.kernels.gpu import multiprocessors
 from monai_trt.kernels.neighbours import Activation
-from monai_trt.kernels.nodes import Kernel
+from monai_trt.kernels.nodes import CHUNK, MOST_VOXELS, Kernel
+from monai_trt.kernels.sizing import Launch, Shapes, Sizing, require
 
 THREADS = 256
 _LONGEST_SUM = 128  # in fp32. Longer ones would lose a variance that is small beside the mean
@@ -28,35 +29,70 @@ class NormaliseSettings:
     activation: Activation
 
 
+@dataclass(frozen=True)
+class OverRows(Sizing):
+    """The launches of moments.cu and normalise.cu, whose blocks share out the voxels."""
+
+    channels: int
+    gives_moments: bool
+
+    def launch(self, shapes: Shapes) -> Launch:
+        (batch, _, *sizes), chunks = shapes[0], self.channels // CHUNK
+        rows, lanes = math.prod(sizes), THREADS // chunks
+        require(rows <= MOST_VOXELS and all(shape[2:] in ((), shapes[0][2:]) for shape in shapes), shapes)
+        filling = 4 * multiprocessors() / max(batch, 1)
+        blocks = math.ceil(max(min(filling, rows / lanes), rows / lanes / _LONGEST_SUM))
+        result = (batch, blocks, self.channels, 2) if self.gives_moments else (batch, self.channels, *sizes)
+        return Launch((blocks, 1), chunks * lanes, {"rows": rows}, [result])
+
+
+@dataclass(frozen=True)
+class OverGroups(Sizing):
+    """The launches of affine.cu. Its third input is an image, of which only the size counts."""
+
+    groups: int
+    result: tuple[int, ...]  # the shape of each result, after the batch
+
+    def launch(self, shapes: Shapes) -> Launch:
+        first, second, (batch, _, *sizes) = shapes
+        partials = {"first_partials": first[1], "second_partials": second[1] if second else 0}
+        threads = min(1024, 32 << (max(partials.values()) * (self.result[0] // self.groups) // 128).bit_length())
+        return Launch((self.groups, 1), threads, partials | {"voxels": math.prod(sizes)}, [(batch, *self.result)] * 2)
+
+
 def moments_kernel(image: ir.Value) -> Kernel:
     """Returns the kernel that gives partial sums of each channel's values and squares."""
     return _over_rows("moments", image)
 
 
-def affine_kernel(norm: NormNode, moments: list[ir.Value]) -> Kernel:
+def affine_kernel(norm: NormNode, first_channels: int) -> Kernel:
     """Returns the kernel that turns the moments into a scale and a shift."""
-    _, channels, *sizes = shape_of(norm.source)
-    members, partials = channels // norm.groups, [*(shape_of(value)[1] for value in moments), 0]
-    threads = min(1024, 32 << (max(partials) * members // 128).bit_length())
-    macros = {"first_partials": partials[0], "second_partials": partials[1], "first_channels": shape_of(moments[0])[2]}
-    macros |= {"channels": channels, "members": members, "count": members * math.prod(sizes), "epsilon": norm.epsilon}
-    cubin = nvrtc.compiled(["norm/affine"], norm.source.dtype, macros | {"threads": threads})
     weights = np.stack([norm.scale, norm.bias]).astype(np.float32).tobytes
-    return Kernel("affine", (norm.groups, 1), threads, 0, cubin, weights)
+    sizing = OverGroups(norm.groups, (len(norm.scale),))
+    return Kernel("affine", sizing, _affine(sizing, first_channels, gives_means=False), weights, (norm.epsilon,))
+
+
+def means_kernel(shape: list[int]) -> Kernel:
+    """Returns the kernel that turns the moments into each channel's mean and mean square, of this shape."""
+    sizing = OverGroups(shape[0], tuple(shape))
+    return Kernel("affine", sizing, _affine(sizing, shape[0], gives_means=True), slopes=(0,))
 
 
 def normalise_kernel(image: ir.Value, settings: NormaliseSettings) -> Kernel:
     """Returns the kernel that applies a scale and a shift, with the activation and the sum after them."""
-    kernel = _over_rows("normalise", image, **vars(settings) | {"activation": settings.activation.name})
-    return replace(kernel, slopes=(settings.activation.slope,))
+    activation = settings.activation
+    return _over_rows("normalise", image, activation.slope, **vars(settings) | {"activation": activation.name})
 
 
-def _over_rows(function: str, image: ir.Value, **macros: Any) -> Kernel:
-    _, row, *sizes = shape_of(image)
-    chunks, rows = row // 8, math.prod(sizes)
-    lanes = THREADS // chunks
-    filling = 4 * multiprocessors() / samples(image)
-    blocks = math.ceil(max(min(filling, rows / lanes), rows / lanes / _LONGEST_SUM))
-    macros |= {"chunks": chunks, "lanes": lanes, "rows": rows, "blocks": blocks}
-    cubin = nvrtc.compiled([f"norm/{function}"], image.dtype, macros)
-    return Kernel(function, (blocks, 1), chunks * lanes, 0, cubin)
+def _affine(sizing: OverGroups, first_channels: int, gives_means: bool) -> Any:
+    channels = sizing.result[0]
+    macros = {"first_channels": first_channels, "channels": channels, "members": channels // sizing.groups}
+    sizes = ["first_partials", "second_partials", "voxels"]
+    return nvrtc.compiled(["norm/affine"], None, macros | {"gives_means": gives_means}, sizes)
+
+
+def _over_rows(function: str, image: ir.Value, *slopes: float, **macros: Any) -> Kernel:
+    channels = shape_of(image)[1]
+    macros |= {"chunks": channels // CHUNK, "lanes": THREADS // (channels // CHUNK)}
+    code = nvrtc.compiled([f"norm/{function}"], image.dtype, macros, ["rows"])
+    return Kernel(function, OverRows(channels, function == "moments"), code, slopes=slopes)

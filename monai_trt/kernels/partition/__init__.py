@@ -9,8 +9,9 @@ from functools import partial
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from monai_trt.graph.matching import KERNEL_MARK, has_subgraphs, is_a, is_image, is_marked, normalisation
+from monai_trt.graph.matching import KERNEL_MARK, has_subgraphs, is_marked, normalisation
 from monai_trt.graph.precision import matmuls_and_convs
+from monai_trt.graph.sizes import note_ranges
 from monai_trt.kernels.attention import matcher as attention
 from monai_trt.kernels.choice import LayerTimer, report
 from monai_trt.kernels.convolution import matcher as convolution
@@ -18,30 +19,26 @@ from monai_trt.kernels.convolution.search import FOR_HOPPER, PORTABLE
 from monai_trt.kernels.doubling import matcher as doubling
 from monai_trt.kernels.nodes import NoCompiler, kernel_of
 from monai_trt.kernels.norm import matcher as norm
+from monai_trt.options import Profile
 from monai_trt.reporting import Log
 
 
 def mark(model: ir.Model) -> int:
-    """Marks the layers that a kernel may replace, and returns how many.
-
-    Convolutions of changing sizes are left to TensorRT's own sums, since it takes twice as long to sum in fp32.
-    """
-    nodes = [node for node in matmuls_and_convs(model.graph) if not _changes_size(node)]
-    nodes += filter(normalisation, model.graph)
+    """Marks the layers that a kernel may replace, and returns how many."""
+    nodes = [*matmuls_and_convs(model.graph), *filter(normalisation, model.graph)]
     for node in nodes:
         node.metadata_props[KERNEL_MARK] = "1"
     return len(nodes)
 
 
-def _changes_size(node: ir.Node) -> bool:
-    return is_a(node, "Conv", "ConvTranspose") and not is_image(node.outputs[0])
-
-
-def with_kernels(model: ir.Model, on_hopper: bool, timer: LayerTimer, log: Log) -> ir.Model | None:
+def with_kernels(
+    model: ir.Model, profiles: tuple[Profile, ...], on_hopper: bool, timer: LayerTimer, log: Log
+) -> ir.Model | None:
     """A copy of a lowered graph with kernel nodes, or None if it would have none."""
     if has_subgraphs(model.graph) or not any(map(is_marked, model.graph)):
         return None
     model = model.clone()
+    note_ranges(model.graph, profiles)
     for place in (
         partial(attention.place, model, timer),
         partial(convolution.place, model, FOR_HOPPER if on_hopper else PORTABLE, timer, log),

@@ -6,14 +6,20 @@ import onnx_ir as ir
 
 from monai_trt.graph.matching import is_a
 from monai_trt.graph.partition import Part, partition
+from monai_trt.kernels.conversion.matcher import conversions
 from monai_trt.kernels.nodes import can_be_channels_last, kernel_of
-from monai_trt.kernels.partition.layout import channels_last
+from monai_trt.kernels.partition.layout import channels_last, is_channels_last
 
 
 def cut_at_kernels(model: ir.Model) -> list[Part]:
     """Graphs and kernel nodes, which hand each other images with the channels last. It changes the model."""
     _lay_out_operands(model.graph)
-    return partition(model, kernel_of, _can_cross, partial(_hand_over, model.graph))
+    parts = partition(model, kernel_of, _can_cross, partial(_hand_over, model.graph))
+    return [step for part in parts for step in (isinstance(part, ir.Model) and _converting(part.graph)) or [part]]
+
+
+def _converting(part: ir.Graph) -> list[Part]:
+    return [*conversions(part, set(filter(is_channels_last, (*part.inputs, *part.outputs))))]
 
 
 def _can_cross(value: ir.Value) -> bool:

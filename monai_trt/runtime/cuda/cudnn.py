@@ -34,12 +34,14 @@ class CudnnConvolution(NodeStep):
         self._shapes: list[Shape] = []
 
     def configure(self, profile: int, shapes: list[Shape], stream: int) -> tuple[list[Shape], int]:
-        results, _ = super().configure(profile, shapes, stream)
-        self._shapes = [*shapes, *results]
-        return results, 0
+        ((batch, _, *sizes),), (outputs, _, *kernel) = shapes, self._weight.shape
+        axes = zip(sizes, kernel, *map(self._kernel["settings"].get, ("padding", "dilation", "stride")), strict=True)
+        result = [(size + 2 * pad - gap * (taps - 1) - 1) // stride + 1 for size, taps, pad, gap, stride in axes]
+        self._shapes = [*shapes, (batch, outputs, *result)]
+        return self._shapes[1:], 0
 
     def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None:
-        if not self._batch:
+        if not self._shapes[0][0]:
             return
         source, result = map(self._image, addresses, self._shapes)
         settings = self._kernel["settings"] | {"benchmark": False, "deterministic": True, "allow_tf32": False}

@@ -12,8 +12,8 @@ import onnx_ir as ir
 import torch
 
 from monai_trt.errors import BuildError, RunError
-from monai_trt.graph.matching import shape_of
 from monai_trt.kernels.nodes import Operator, kernel_of
+from monai_trt.kernels.sizing import Sizing, Stored
 from monai_trt.options import Shape
 from monai_trt.runtime.cuda import chain
 from monai_trt.runtime.cuda.device import result_of
@@ -22,20 +22,21 @@ from monai_trt.runtime.packing import pack, unpack
 MAGIC = b"monai-trt kernel\n"
 CUDNN_MAGIC = b"monai-trt cudnn\n"
 _DTYPES = {"FLOAT": torch.float32, "FLOAT16": torch.float16, "BFLOAT16": torch.bfloat16}
-_SPARE_ARGUMENTS = 2  # Triton adds some for memory that ours do not use
+_SLOTS = 40  # more than any kernel has arguments. Triton adds two, which stay null, for memory that ours do not use
 
 
 def serialised(node: ir.Node) -> bytes:
     """Returns a kernel node as the bytes of a step, with its code and weights."""
     kernel = kernel_of(node)
     assert kernel is not None
-    description = {name: value for name, value in vars(kernel).items() if not callable(value)}
+    description = {name: value for name, value in vars(kernel).items() if not callable(value) and name != "sizing"}
     description["inputs"] = [value.name for value in node.inputs if value]
-    description["outputs"] = {value.name: shape_of(value)[1:] for value in node.outputs}
+    description["outputs"] = [value.name for value in node.outputs]
     description["dtypes"] = {value.name: str(value.dtype) for value in (*node.inputs, *node.outputs) if value}
     if isinstance(kernel, Operator):
         return CUDNN_MAGIC + pack([json.dumps(description).encode(), kernel.weights()])
-    return MAGIC + pack([json.dumps(description).encode(), kernel.cubin(), kernel.weights()])
+    cubin, description["shared_bytes"] = kernel.code()
+    return MAGIC + pack([json.dumps(description).encode(), kernel.sizing.to_json().encode(), cubin, kernel.weights()])
 
 
 def kernel_names(plan: bytes) -> list[str]:
@@ -49,13 +50,8 @@ class NodeStep(ABC):
     """The step of one kernel node."""
 
     def __init__(self, kernel: dict[str, Any]) -> None:
-        self._kernel, self._batch = kernel, 0
-        self.inputs, self.outputs = kernel["inputs"], list(kernel["outputs"])
+        self._kernel, self.inputs, self.outputs = kernel, kernel["inputs"], kernel["outputs"]
         self.dtypes = {name: _DTYPES[dtype] for name, dtype in kernel["dtypes"].items()}
-
-    def configure(self, profile: int, shapes: list[Shape], stream: int) -> tuple[list[Shape], int]:
-        self._batch = shapes[0][0]
-        return [(self._batch, *sizes) for sizes in self._kernel["outputs"].values()], 0
 
     @abstractmethod
     def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None: ...
@@ -77,27 +73,34 @@ class Launch(NodeStep):
     """The `Step` of one kernel of ours. Raises BuildError if its code does not load."""
 
     def __init__(self, data: bytes, device: torch.device) -> None:
-        description, cubin, weights = unpack(data.removeprefix(MAGIC))
-        kernel = json.loads(description)
-        super().__init__(kernel)
-        launch = _launcher(cubin, kernel["function"], kernel["shared_bytes"], device)
-        self._launch = partial(launch, *kernel["blocks"])
-        self._block = kernel["threads"], 1, 1, kernel["shared_bytes"]
+        description, sizing, cubin, weights = unpack(data.removeprefix(MAGIC))
+        super().__init__(kernel := json.loads(description))
+        self._sizing: Sizing = Stored.from_json(sizing.decode())
+        self._launcher = _launcher(cubin, kernel["function"], kernel["shared_bytes"], device)
         self._weights = torch.frombuffer(bytearray(weights or b"\0"), dtype=torch.uint8).to(device)
-
-        # The driver takes a pointer to each argument, and has copied them when a launch returns.
         given = [*kernel["given"], *[True] * len(self.outputs)]
         self._slots = [slot for slot, is_given in enumerate(given) if is_given]
         slopes = [int.from_bytes(struct.pack("<f", slope), "little") for slope in kernel["slopes"]]
-        count = len(given) + 1 + len(slopes) + _SPARE_ARGUMENTS
-        self._arguments = (ctypes.c_uint64 * count)(*[0] * len(given), self._weights.data_ptr(), *slopes)
-        self._pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self._arguments) + 8 * i for i in range(count)))
+        fixed = [*[0] * len(given), self._weights.data_ptr(), *slopes]
+        # The driver takes a pointer to each argument, and has copied them when a launch returns.
+        self._arguments, self._first_size = (ctypes.c_uint64 * _SLOTS)(*fixed), len(fixed)
+        first = ctypes.addressof(self._arguments)
+        self._pointers = (ctypes.c_void_p * _SLOTS)(*range(first, first + 8 * _SLOTS, 8))
+        self._grid: tuple[int, ...] = (0,)
+
+    def configure(self, profile: int, shapes: list[Shape], stream: int) -> tuple[list[Shape], int]:
+        given = iter(shapes)
+        launch = self._sizing.launch([tuple(next(given)) if is_given else () for is_given in self._kernel["given"]])
+        self._arguments[self._first_size : self._first_size + len(launch.sizes)] = list(launch.sizes.values())
+        self._grid = (*launch.blocks, shapes[0][0], launch.threads, 1, 1)
+        return launch.results, 0
 
     def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None:
         for slot, address in zip(self._slots, addresses, strict=True):
             self._arguments[slot] = address
-        if self._batch:
-            result_of(self._launch(self._batch, *self._block, stream, ctypes.addressof(self._pointers), 0))
+        if all(self._grid):
+            shared_bytes = self._kernel["shared_bytes"]
+            result_of(self._launcher(*self._grid, shared_bytes, stream, ctypes.addressof(self._pointers), 0))
 
 
 @cache
