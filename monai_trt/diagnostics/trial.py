@@ -42,7 +42,7 @@ def network_for_kernels() -> nn.Module:
     """Returns a network whose norm needs NVRTC, and whose depthwise layer is by far fastest in Triton."""
     return nn.Sequential(
         *(nn.Conv3d(1, 32, 1), nn.Conv3d(32, 32, 3, padding=1), nn.InstanceNorm3d(32), nn.ReLU()),
-        *(nn.Conv3d(32, 32, 3, padding=1, groups=32), nn.MaxPool3d(2), nn.Conv3d(32, 2, 1)),
+        *(nn.Conv3d(32, 32, 3, padding=1, groups=32), nn.Tanh(), nn.Conv3d(32, 2, 1)),
     )
 
 

@@ -109,3 +109,9 @@ def suits_kernels(image: ir.Value) -> bool:
 def elements(value: ir.Value | None) -> int:
     """Returns the number of a value's elements in a usual call."""
     return math.prod(usual_shape(value))
+
+
+def comes_from_a_kernel(image: ir.Value) -> bool:
+    """Whether a kernel gives this image with its channels last, so that the graph is cut there anyway."""
+    kernel = kernel_of(image.producer())
+    return kernel is not None and kernel.channels_last and can_be_channels_last(image)

@@ -67,3 +67,8 @@ def divisor(name: str, count: int) -> dict[str, int]:
 def by_axis(**tuples: Sequence[int]) -> dict[str, int]:
     """Returns each tuple's three items under names such as `stride_z`."""
     return {f"{name}_{axis}": size for name in tuples for axis, size in zip("zyx", tuples[name], strict=True)}
+
+
+def scale_step(scale: Shape) -> dict[str, int]:
+    """Returns the distance between two samples' scales, which is zero if they share one."""
+    return {"scale_step": scale[1] if scale and scale[0] > 1 else 0}

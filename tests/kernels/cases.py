@@ -9,7 +9,7 @@ import pytest
 import torch
 from monai.networks.blocks import UnetResBlock
 from monai.networks.blocks.mednext_block import MedNeXtDownBlock, MedNeXtUpBlock
-from monai.networks.nets import DynUNet, UNet
+from monai.networks.nets import DenseNet, DynUNet, UNet
 from monai.networks.nets.autoencoderkl import AEKLResBlock
 from torch import nn
 
@@ -198,6 +198,19 @@ class Doubling(nn.Module):
         return self.up(self.convs[1](x)) + skip, self.convs[3](self.up(self.convs[2](x)))
 
 
+def densenet():
+    """Batch norms before pointwise convolutions, joins that are read again, and both kinds of pooling."""
+    model = DenseNet(3, 1, 2, init_features=16, growth_rate=16, block_config=(2, 2), bn_size=1)
+    for norm in (each for each in model.modules() if isinstance(each, nn.BatchNorm3d)):
+        norm.running_mean.normal_(0, 0.3), norm.running_var.uniform_(0.5, 2), nn.init.normal_(norm.bias)
+    return model.features
+
+
+def pools():
+    averages = (nn.AvgPool2d(3, (1, 2), 1, count_include_pad=counts) for counts in (True, False))
+    return nn.Sequential(nn.Conv2d(8, 24, 1), *averages, nn.MaxPool2d((3, 2), (2, 1), 1))
+
+
 VOLUME, SCAN = (2, 16, 5, 9, 7), (2, 1, 4, 8, 12)
 CASES = {
     "activations": (Activations, VOLUME, {"streamed": 6, "affine": 5}),
@@ -222,6 +235,8 @@ CASES = {
     "trilinear": (lambda: Doubling(nn.Conv3d, "trilinear"), (2, 16, 1, 5, 4), {"dense": 4, "doubling": 2}),
     "bilinear": (lambda: Doubling(nn.Conv2d, "bilinear"), (2, 16, 7, 3), {"dense": 4, "doubling": 2}),
     "nearest": (lambda: Doubling(nn.Conv3d, "nearest"), (2, 16, 3, 2, 5), {"dense": 4, "doubling": 2}),
+    "DenseNet": (densenet, (2, 1, 16, 18, 21), {"dense": 6, "streamed": 4, "pooling": 2, "normalise": 3}),
+    "pools": (pools, (2, 8, 9, 13), {"dense": 1, "pooling": 3}),
     "attention": (Attentive, (2, 8, 4, 4, 8), {"dense": 1, "attend": 3}),
 }
 
@@ -232,7 +247,19 @@ def case(name):
     return model, rand(*shape, dtype=next(model.parameters()).dtype), kernels
 
 
-RANGED = ["activations", "skip", "UNETR", "grouped", "thick slices", "UNet", "nearest", "bilinear", "attention"]
+RANGED = [
+    "activations",
+    "skip",
+    "UNETR",
+    "grouped",
+    "thick slices",
+    "UNet",
+    "nearest",
+    "bilinear",
+    "DenseNet",
+    "pools",
+    "attention",
+]
 
 
 def range_around(model, x):

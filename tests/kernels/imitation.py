@@ -119,6 +119,13 @@ def imitate(node, *inputs):
             return [nn.functional.scaled_dot_product_attention(*inputs, scale=kernel.slopes[0] * np.log(2))]
         case "conversion":
             return inputs
+        case "pooling":
+            window, rank = kernel.sizing.geometry, inputs[0].ndim - 2
+            pool = getattr(nn.functional, f"{'avg' if macros['averages'] else 'max'}_pool{rank}d")
+            options = {"count_include_pad": bool(macros["counts_padding"])} if macros["averages"] else {}
+            return [
+                pool(inputs[0], *(each[-rank:] for each in (window.kernel, window.stride, window.padding)), **options)
+            ]
         case "doubling":
             mode = "nearest" if macros["nearest"] else {2: "bilinear", 3: "trilinear"}[macros["axes"]]
             return [sum(inputs[1:], nn.functional.interpolate(inputs[0], scale_factor=2, mode=mode))]
@@ -152,6 +159,7 @@ def imitated(fused, *inputs):
             _widen_bf16(link.graph)
             values |= cases.run(link, {value.name: values[value.name] for value in link.graph.inputs})
         else:
+            values |= {value.name: value.const_value.numpy() for value in link.inputs if value.const_value is not None}
             results = imitate(link, *(torch.tensor(values[value.name]).float() for value in link.inputs))
             for value, result in zip(link.outputs, results, strict=True):
                 values[value.name] = result.numpy().astype(value.dtype.numpy())

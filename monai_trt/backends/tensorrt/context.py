@@ -8,6 +8,7 @@ from monai_trt.backends.tensorrt.library import IS_RTX, LOG, trt
 from monai_trt.errors import RunError, ShapeError
 from monai_trt.options import Shape
 from monai_trt.process.locks import Lock
+from monai_trt.runtime.cuda.device import Stream, has_driver_bindings
 
 _DTYPES = {
     trt.float32: torch.float32,
@@ -78,7 +79,8 @@ class Context:
         self._runtime_cache = runtime_cache
         self._config: Any = None
         self._retired: list[tuple[Any, Any]] = []  # configs and contexts that the caller's CUDA graphs still use
-        self._context = _checked(self._create_context(), "create an execution context")
+        self._side_streams: list[Stream] = []
+        self._context = self._create_context()
 
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self.dtypes = {name: _DTYPES[engine.get_tensor_dtype(name)] for name in names}
@@ -91,6 +93,14 @@ class Context:
         self._is_in_callers_graph = False
 
     def _create_context(self) -> Any:
+        context = _checked(self._bare_context(), "create an execution context")
+        # TensorRT's own side streams block with the default stream, whose use would then fail during our captures.
+        if self._engine.num_aux_streams and has_driver_bindings():
+            self._side_streams += (streams := [Stream() for _ in range(self._engine.num_aux_streams)])
+            context.set_aux_streams([stream.address for stream in streams])
+        return context
+
+    def _bare_context(self) -> Any:
         strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if not IS_RTX:
             return self._engine.create_execution_context(strategy)
@@ -106,7 +116,7 @@ class Context:
         LOG.clear()
         if self._is_in_callers_graph and not torch.cuda.is_current_stream_capturing():
             self._retired.append((self._config, self._context))  # new shapes would change what that graph reads
-            self._context = _checked(self._create_context(), "create an execution context")
+            self._context = self._create_context()
             self._is_in_callers_graph = False
         context = self._context
         if profile != context.active_optimization_profile:
@@ -127,8 +137,7 @@ class Context:
     def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None:
         """Queues a run. A logged error raises RunError, since some failures only log and leave zeros."""
         LOG.clear()
-        # Asking about another stream would fail in our own capture, which TensorRT's auxiliary streams may have joined.
-        if stream == torch.cuda.current_stream().cuda_stream:
+        if stream == torch.cuda.current_stream().cuda_stream:  # our own captures have another
             self._is_in_callers_graph |= torch.cuda.is_current_stream_capturing()
         for name, address in zip((*self.inputs, *self.outputs), addresses, strict=True):
             _checked(self._context.set_tensor_address(name, address), "bind a tensor")
@@ -145,7 +154,7 @@ class Context:
 
     def __del__(self) -> None:
         """TensorRT's objects must not go before those made from them."""
-        for name in ("_retired", "_context", "_config", "_runtime_cache", "_engine", "_runtime"):
+        for name in ("_retired", "_context", "_side_streams", "_config", "_runtime_cache", "_engine", "_runtime"):
             vars(self).pop(name, None)
 
 

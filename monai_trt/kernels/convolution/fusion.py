@@ -10,7 +10,7 @@ from monai_trt.graph.sizes import corners
 from monai_trt.kernels.convolution.layer import Geometry, Layer, Sizes
 from monai_trt.kernels.neighbours import IDENTITY, Activation, activation_after, joined, sum_after
 from monai_trt.kernels.nodes import can_be_channels_last
-from monai_trt.kernels.norm.halves import ScaleAndShift, affine_before
+from monai_trt.kernels.norm.halves import ScaleAndShift, affine_before, batch_norm
 from monai_trt.kernels.norm.matcher import fitting_norm, is_normed
 from monai_trt.kernels.sizing import Stored
 
@@ -92,7 +92,7 @@ def regions(node: ir.Node, layer: Layer, takes_sum: bool) -> list[Region]:
         return [region(found[0].source, *found), region(layer.source)]
     producer = private_producer(layer.source)
     for earlier in [producer, *producer.predecessors()] if producer else []:
-        if (norm := fitting_norm(earlier)) and can_be_channels_last(norm.source):
+        if (norm := fitting_norm(earlier) or batch_norm(earlier)) and can_be_channels_last(norm.source):
             source, activation = activation_after(earlier.outputs[0])
             if source is layer.source:
                 return [region(norm.source, norm, activation), region(source)]

@@ -4,6 +4,7 @@ A transposed one with stride s is, along each axis, s plain ones. Each of these 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -131,39 +132,46 @@ def bytes_in_order(array: np.ndarray) -> bytes:
 
 def layer_of(node: ir.Node) -> Layer | None:
     """Returns a node's layer, or None unless it is a convolution that the kernels can compute."""
-    if not is_a(node, "Conv", "ConvTranspose") or "output_shape" in node.attributes:
+    if not is_a(node, "Conv", "ConvTranspose"):
         return None
-    (source, weight, bias), result, attributes = (*node.inputs, None)[:3], node.outputs[0], node.attributes
+    source, weight, bias = (*node.inputs, None)[:3]
     weights, biases = constant(weight), constant(bias)
     if source is None or weights is None or (bias is not None and biases is None):
         return None
-    if not (suits_kernels(source) and suits_kernels(result)):
+    geometry = geometry_of(node, weights.shape.numpy()[2:])
+    return Layer(source, geometry, weights, biases, is_a(node, "ConvTranspose")) if geometry else None
+
+
+def geometry_of(node: ir.Node, window: Sequence[int]) -> Geometry | None:
+    """Returns the geometry of a convolution or a pooling, or None if the kernels cannot take it."""
+    source, result, attributes = node.inputs[0], node.outputs[0], node.attributes
+    if not (source and suits_kernels(source) and suits_kernels(result)) or "output_shape" in attributes:
         return None
+
+    def by_zyx(values: Sequence[int], default: int) -> Shape:
+        return (*[default] * 3, *values)[-3:]
+
     (_, inputs, *axes), outputs, groups = shape_of(source), shape_of(result)[1], attributes.get_int("group", 1)
-    strides, dilations, pads = (attributes.get_ints(name, []) for name in ("strides", "dilations", "pads"))
-    kernel, stride, dilation = ((*_ONES, *each)[-3:] for each in (weights.shape.numpy()[2:], strides, dilations))
-    before, after, extra = (
-        (*_ZEROS, *each)[-3:]
-        for each in (pads[: len(axes)], pads[len(axes) :], attributes.get_ints("output_padding", []))
-    )
-    is_transposed = node.op_type != "Conv"
-    huge = (max(math.prod(shape[1:]) for shape in corners(image)) >= _HUGE for image in (source, result))
-    taps, padding = np.array(kernel), np.add(before, after)
-    if is_transposed:
-        kernel, growth = _whole(-(-taps // stride)), _whole(taps + extra - padding - stride)
-        placing = _ONES, dilation, tuple(count - 1 for count in kernel), stride, before
+    stride, dilation = (by_zyx(attributes.get_ints(name, []), 1) for name in ("strides", "dilations"))
+    pads, taps = attributes.get_ints("pads", []), np.array(by_zyx(window, 1))
+    before, after = by_zyx(pads[: len(axes)], 0), by_zyx(pads[len(axes) :], 0)
+    if is_transposed := is_a(node, "ConvTranspose"):
+        growth = taps + by_zyx(attributes.get_ints("output_padding", []), 0) - before - after - stride
+        kernel = -(-taps // stride)
+        placing = _whole(kernel), _ONES, dilation, _whole(kernel - 1), stride, before, _whole(growth)
     else:
-        growth = _whole(padding - (taps - 1) * dilation - 1 + stride)
-        placing = stride, dilation, before, _ONES, _ZEROS
+        growth = (1 - taps) * dilation + before + after + stride - 1
+        placing = _whole(taps), stride, dilation, before, _ONES, _ZEROS, _whole(growth)
+    huge = (max(math.prod(shape[1:]) for shape in corners(image)) >= _HUGE for image in (source, result))
+    geometry = Geometry(inputs, outputs, *placing, groups > 1, *huge)
     fits = (
         len(axes) > 1
         and attributes.get_string("auto_pad", "NOTSET") == "NOTSET"
-        and max(kernel) <= _LARGEST_KERNEL
+        and max(geometry.kernel) <= _LARGEST_KERNEL
         and (groups == 1 or groups == inputs == outputs)
         and (dilation == _ONES or not is_transposed)
     )
-    geometry = Geometry(inputs, outputs, kernel, *placing, growth, groups > 1, *huge)
-    return Layer(source, geometry, weights, biases, is_transposed) if fits else None
+    return geometry if fits else None
 
 
 def _whole(array: np.ndarray) -> Shape:

@@ -80,8 +80,8 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
 
   Loader loader;
   for (int i = 0; NORMALISES && i < 8; i++) {
-    loader.scale[i] = scale[sample * INPUTS + 8 * loader.chunk + i];
-    loader.shift[i] = shift[sample * INPUTS + 8 * loader.chunk + i];
+    loader.scale[i] = scale[sample * (n.scale_step & ~7) + 8 * loader.chunk + i];
+    loader.shift[i] = shift[sample * (n.scale_step & ~7) + 8 * loader.chunk + i];
   }
   float4 unsent[COLUMNS / 8] = {};
   for (int i = 0; GIVES_MOMENTS && lane < 4 && i < COLUMNS / 8; i++) moments[4 * i] = {};

@@ -162,7 +162,7 @@ def _multiply(
         offsets = _offsets(places, channels, N.source_voxels, inputs, S.has_huge_source)
         values = tl.load(source + offsets, is_inside, 0.0)
         if S.normalises:
-            own, exists = tl.program_id(2) * S.inputs + channels, channels < inputs
+            own, exists = tl.program_id(2) * (N.scale_step // 8 * 8) + channels, channels < inputs
             scaled = values.to(tl.float32) * tl.load(scale + own, exists) + tl.load(shift + own, exists)
             values = tl.where(is_inside, _activate(scaled, S.before, slope), 0.0).to(values.dtype)
         total = tl.dot(values, tl.load(matrix + terms[:, None] * S.padded_outputs), total)

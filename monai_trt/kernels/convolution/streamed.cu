@@ -97,7 +97,7 @@ __device__ inline void fetch_patches(const uint4* source, const uint4* second, c
           (is_second ? second - FIRST_INPUTS / 8 : source) + (long long)blockIdx.z * n.source_voxels * row + channel / 8;
       float scale[8], shift[8];
       for (int i = 0; NORMALISES && i < 8; i++)
-        scale[i] = scales[blockIdx.z * INPUTS + channel + i], shift[i] = shifts[blockIdx.z * INPUTS + channel + i];
+        scale[i] = scales[blockIdx.z * (n.scale_step & ~7) + channel + i], shift[i] = shifts[blockIdx.z * (n.scale_step & ~7) + channel + i];
 
       patches.await_free();
 #pragma unroll 1

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from monai_trt.kernels.convolution.fusion import Fusion, Region
 from monai_trt.kernels.convolution.layer import Layer, Sizes
 from monai_trt.kernels.nodes import Code, Kernel
-from monai_trt.kernels.sizing import Launch, Shapes, Sizing, require
+from monai_trt.kernels.sizing import Launch, Shapes, Sizing, require, scale_step
 
 
 class Schedule(NamedTuple):
@@ -69,7 +69,7 @@ class Variant(Sizing):
         return Kernel(self.function, self, self.code(), weights, region.slopes)
 
     def launch(self, shapes: Shapes) -> Launch:
-        fusion, (source, second, *_, addend) = self.fusion, shapes
+        fusion, (source, second, scale, _, addend) = self.fusion, shapes
         geometry, sizes = fusion.geometry, fusion.geometry.sizes(source)
         result = (sizes.samples, geometry.outputs, *sizes.result[2 - len(source) :])
         added = (*result[:2], *[1] * len(result[2:])) if fusion.broadcasts else result
@@ -78,12 +78,15 @@ class Variant(Sizing):
         if self.is_split:
             result, partials = (result[0], splits * self.padded_outputs, *result[2:]), 0
         return Launch(
-            blocks, threads, arguments, [result, (result[0], fusion.gives_moments * partials, geometry.outputs, 2)]
+            blocks,
+            threads,
+            arguments | scale_step(scale),
+            [result, (result[0], fusion.gives_moments * partials, geometry.outputs, 2)],
         )
 
     def size_names(self) -> tuple[str, ...]:
         """Returns the names of the sizes that the kernel takes."""
-        return tuple(self.schedule(Sizes(1, *[(1, 1, 1)] * 3)).sizes)
+        return tuple(self.schedule(Sizes(1, *[(1, 1, 1)] * 3)).sizes | scale_step(()))
 
     def constants(self) -> dict[str, Any]:
         """Returns the constants that the kernel is compiled with."""

@@ -13,9 +13,8 @@ from monai_trt.kernels.nodes import (
     MOST_VOXELS,
     Kernel,
     add_kernel,
-    can_be_channels_last,
+    comes_from_a_kernel,
     editor_at,
-    kernel_of,
     suits_kernels,
     take_over,
 )
@@ -24,17 +23,16 @@ from monai_trt.kernels.sizing import Launch, Shapes, Sizing, divisor, require
 _THREADS = 128
 
 
-def place(model: ir.Model) -> None:
-    """Replaces each doubling that follows a kernel, and the sum after it, in place."""
-    for node in list(model.graph):
-        nearest = doubled(node, "nearest")
-        source = nearest or doubled(node, "linear")
-        if source and kernel_of(source.producer()) and can_be_channels_last(source) and suits_kernels(node.outputs[0]):
-            total, addend = sum_after(node.outputs[0])
-            edit = editor_at(total)
-            result = edit.value(source.dtype, shape_of(total))
-            add_kernel(edit, _kernel(source, nearest is not None, addend is not None), [source, addend], [result])
-            take_over(edit, total, result)
+def put(node: ir.Node) -> None:
+    """Replaces the node and the sum after it, if it is such a doubling."""
+    nearest = doubled(node, "nearest")
+    source = nearest or doubled(node, "linear")
+    if source and comes_from_a_kernel(source) and suits_kernels(node.outputs[0]):
+        total, addend = sum_after(node.outputs[0])
+        edit = editor_at(total)
+        result = edit.value(source.dtype, shape_of(total))
+        add_kernel(edit, _kernel(source, nearest is not None, addend is not None), [source, addend], [result])
+        take_over(edit, total, result)
 
 
 @dataclass(frozen=True)

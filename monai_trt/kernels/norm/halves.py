@@ -5,6 +5,7 @@ One takes each channel's mean and mean square. The other multiplies by a scale a
 
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from monai_trt.graph.matching import constant, is_a, only_reader, private_producer, shape_of
@@ -14,11 +15,29 @@ from monai_trt.kernels.norm.settings import THREADS
 
 
 class ScaleAndShift(NamedTuple):
-    """An image, with a scale and a shift for each sample and channel."""
+    """An image, with a scale and a shift for each channel, and for each sample unless they are constant."""
 
     source: ir.Value
-    scale: ir.Value
-    shift: ir.Value
+    scale: ir.Value | np.ndarray
+    shift: ir.Value | np.ndarray
+
+
+def batch_norm(node: ir.Node | None) -> ScaleAndShift | None:
+    """Returns a batch norm as a constant scale and shift, or None for any other node."""
+    if node is None or not is_a(node, "BatchNormalization") or node.attributes.get_int("training_mode"):
+        return None
+    source, arrays = node.inputs[0], [constant(value) for value in node.inputs[1:]]
+    if source is None or not suits_norms(source) or any(each is None for each in arrays):
+        return None
+    weight, bias, mean, variance = (each.numpy().astype(np.float32) for each in arrays if each is not None)
+    with np.errstate(all="ignore"):  # as in PyTorch, a negative variance gives NaN
+        scale = weight / np.sqrt(variance + np.float32(node.attributes.get_float("epsilon", 1e-5)))
+        return ScaleAndShift(source, scale[None], (bias - mean * scale)[None])
+
+
+def suits_norms(image: ir.Value) -> bool:
+    """Whether the kernels of a norm can read and write this image."""
+    return can_be_channels_last(image) and shape_of(image)[1] <= 8 * THREADS and suits_kernels(image)
 
 
 def affine_before(value: ir.Value) -> tuple[ScaleAndShift, Activation] | None:
@@ -39,7 +58,7 @@ def affine_before(value: ir.Value) -> tuple[ScaleAndShift, Activation] | None:
 
 def means_of(image: ir.Value) -> tuple[ir.Node, ir.Node] | None:
     """Returns the nodes that give an image's mean and mean square, or None unless it has both."""
-    if not (can_be_channels_last(image) and shape_of(image)[1] <= 8 * THREADS and suits_kernels(image)):
+    if not suits_norms(image):
         return None
     for wide in (node.outputs[0] for node in image.consumers() if is_a(node, "Cast")):
         squares = (only_reader(node.outputs[0]) for node in wide.consumers() if _is_square(node))

@@ -5,23 +5,25 @@ A convolution of ours stands in for the first kernel if it gives the image, and 
 
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from monai_trt.graph.editing import Editor
-from monai_trt.graph.matching import NormNode, is_marked, normalisation, private_producer, shape_of
+from monai_trt.graph.matching import NormNode, is_marked, normalisation, only_reader, private_producer, shape_of
 from monai_trt.kernels.choice import CUT, LayerTimer
-from monai_trt.kernels.neighbours import Activation, activation_after, joined, sum_after
+from monai_trt.kernels.neighbours import IDENTITY, Activation, activation_after, joined, sum_after
 from monai_trt.kernels.nodes import (
     HALVES,
     add_kernel,
     can_be_channels_last,
+    comes_from_a_kernel,
     editor_at,
     elements,
     kernel_of,
     suits_kernels,
     take_over,
 )
-from monai_trt.kernels.norm.halves import ScaleAndShift, means_of
+from monai_trt.kernels.norm.halves import ScaleAndShift, batch_norm, means_of, suits_norms
 from monai_trt.kernels.norm.settings import (
     THREADS,
     NormaliseSettings,
@@ -63,6 +65,29 @@ def place(model: ir.Model, timer: LayerTimer) -> None:
             _take_means(image, *means)
 
 
+def put_batch_norm(node: ir.Node) -> None:
+    """Replaces the node and its activation, if it is a batch norm of what kernels give."""
+    if (norm := batch_norm(node)) and all(map(comes_from_a_kernel, _joined_images(norm.source))):
+        tail = _Tail(*activation_after(node.outputs[0]))
+        edit = editor_at(tail.result)
+        take_over(edit, tail.result, _normalised(edit, norm, tail))
+
+
+def put_join(node: ir.Node) -> None:
+    """Replaces the node if it joins the channels of two kernels' images, and more than a batch norm reads it."""
+    image = node.outputs[0]
+    parts = joined(image)
+    if (
+        len(parts) > 1
+        and all(map(comes_from_a_kernel, parts))
+        and suits_norms(image)
+        and not batch_norm(only_reader(image))
+    ):
+        ones, edit = np.ones((1, shape_of(image)[1]), np.float32), editor_at(image)
+        copy = ScaleAndShift(image, ones, ones * -0.0)  # adding it keeps the sign of a zero
+        take_over(edit, image, _normalised(edit, copy, _Tail(image, IDENTITY)))
+
+
 def fitting_norm(node: ir.Node | None) -> NormNode | None:
     """Returns a node's norm if it is marked and the kernels can compute it, and else None."""
     if not is_marked(node) or (norm := normalisation(node)) is None or norm.source.dtype not in HALVES:
@@ -79,7 +104,7 @@ def is_normed(image: ir.Value) -> bool:
 def scale_and_shift(edit: Editor, norm: NormNode | ScaleAndShift) -> list[ir.Value]:
     """Returns a norm's scale and shift for each sample and channel, and adds the kernels that compute them."""
     if isinstance(norm, ScaleAndShift):
-        return [norm.scale, norm.shift]
+        return [edit.constant(each) if isinstance(each, np.ndarray) else each for each in (norm.scale, norm.shift)]
     parts = _joined_images(norm.source)
     moments = [_given_moments(part) or _moments(edit, part) for part in parts]
     outputs = [edit.value(ir.DataType.FLOAT, shape_of(norm.source)[:2]) for _ in range(2)]
@@ -107,7 +132,7 @@ def _tail(normed: ir.Value) -> _Tail:
     return _Tail(*activation_after(total), addend, fitting_norm(private_producer(addend)))
 
 
-def _normalised(edit: Editor, norm: NormNode, tail: _Tail) -> ir.Value:
+def _normalised(edit: Editor, norm: NormNode | ScaleAndShift, tail: _Tail) -> ir.Value:
     operands: list[ir.Value | None] = [*(*_joined_images(norm.source), None)[:2], *scale_and_shift(edit, norm)]
     if second := tail.addend_norm:
         operands += [second.source, *scale_and_shift(edit, second)]

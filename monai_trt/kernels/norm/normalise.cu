@@ -15,14 +15,14 @@ extern "C" __global__ void normalise(const uint4* __restrict__ source, const uin
   const uint4* from = (is_second ? second - FIRST_CHUNKS : source) + (long long)blockIdx.z * n.rows * chunks + chunk;
   float factor[8], addend_factor[8], offset[8];
   for (int i = 0; i < 8; i++) {
-    const int channel = 8 * (blockIdx.z * CHUNKS + chunk) + i;
-    factor[i] = scale[channel];
+    const int channel = 8 * (blockIdx.z * CHUNKS + chunk) + i, own = blockIdx.z * n.scale_step + 8 * chunk + i;
+    factor[i] = scale[own];
     addend_factor[i] = SCALES_ADDEND ? addend_scale[channel] : 1;
-    offset[i] = shift[channel] + (SCALES_ADDEND ? addend_shift[channel] : 0);
+    offset[i] = shift[own] + (SCALES_ADDEND ? addend_shift[channel] : -0.0f);
   }
   auto one = [&](float value, float other, int i) {
-    const float early = ADDS && !ADDS_LAST ? other * addend_factor[i] : 0;
-    return ACTIVATION(value * factor[i] + offset[i] + early, slope) + (ADDS_LAST ? other : 0);
+    const float early = ADDS && !ADDS_LAST ? other * addend_factor[i] : -0.0f;
+    return ACTIVATION(value * factor[i] + offset[i] + early, slope) + (ADDS_LAST ? other : -0.0f);
   };
 
   const unsigned step = gridDim.x * LANES;

@@ -12,7 +12,7 @@ from monai_trt.kernels import nvrtc
 from monai_trt.kernels.gpu import multiprocessors
 from monai_trt.kernels.neighbours import Activation
 from monai_trt.kernels.nodes import CHUNK, MOST_VOXELS, Kernel
-from monai_trt.kernels.sizing import Launch, Shapes, Sizing, require
+from monai_trt.kernels.sizing import Launch, Shapes, Sizing, require, scale_step
 
 THREADS = 256
 _LONGEST_SUM = 128  # in fp32. Longer ones would lose a variance that is small beside the mean
@@ -43,7 +43,9 @@ class OverRows(Sizing):
         filling = 4 * multiprocessors() / max(batch, 1)
         blocks = math.ceil(max(min(filling, rows / lanes), rows / lanes / _LONGEST_SUM))
         result = (batch, blocks, self.channels, 2) if self.gives_moments else (batch, self.channels, *sizes)
-        return Launch((blocks, 1), chunks * lanes, {"rows": rows}, [result])
+        return Launch(
+            (blocks, 1), chunks * lanes, {"rows": rows} | scale_step(() if self.gives_moments else shapes[2]), [result]
+        )
 
 
 @dataclass(frozen=True)
@@ -94,5 +96,5 @@ def _affine(sizing: OverGroups, first_channels: int, gives_means: bool) -> Any:
 def _over_rows(function: str, image: ir.Value, *slopes: float, **macros: Any) -> Kernel:
     channels = shape_of(image)[1]
     macros |= {"chunks": channels // CHUNK, "lanes": THREADS // (channels // CHUNK)}
-    code = nvrtc.compiled([f"norm/{function}"], image.dtype, macros, ["rows"])
+    code = nvrtc.compiled([f"norm/{function}"], image.dtype, macros, ["rows", "scale_step"])
     return Kernel(function, OverRows(channels, function == "moments"), code, slopes=slopes)

@@ -5,6 +5,7 @@ A marked matmul or convolution sums in fp32, in a kernel of ours or else in Tens
 """
 
 from functools import partial
+from itertools import product
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -19,6 +20,7 @@ from monai_trt.kernels.convolution.search import FOR_HOPPER, PORTABLE
 from monai_trt.kernels.doubling import matcher as doubling
 from monai_trt.kernels.nodes import NoCompiler, kernel_of
 from monai_trt.kernels.norm import matcher as norm
+from monai_trt.kernels.pooling import matcher as pooling
 from monai_trt.options import Profile
 from monai_trt.reporting import Log
 
@@ -43,7 +45,7 @@ def with_kernels(
         partial(attention.place, model, timer),
         partial(convolution.place, model, FOR_HOPPER if on_hopper else PORTABLE, timer, log),
         partial(norm.place, model, timer),  # for those that no convolution has taken in
-        partial(doubling.place, model),
+        partial(_place_followers, model),
     ):
         try:
             place()
@@ -51,3 +53,10 @@ def with_kernels(
             report(error, log)
         RemoveUnusedNodesPass()(model)
     return model if any(map(kernel_of, model.graph)) else None
+
+
+def _place_followers(model: ir.Model) -> None:
+    """Gives kernels to the simple layers that follow one. Each may have followers in turn."""
+    for node, put in product(list(model.graph), (doubling.put, pooling.put, norm.put_batch_norm, norm.put_join)):
+        if node.graph is not None and any(value.uses() or value.is_graph_output() for value in node.outputs):
+            put(node)

@@ -2,6 +2,7 @@
 
 import importlib
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -37,6 +38,16 @@ def has_driver_bindings() -> bool:
     except ImportError:
         return False
     return True
+
+
+class Stream:
+    """A stream that nothing shares, as torch's are, and that never waits for the default stream."""
+
+    def __init__(self) -> None:
+        from cuda.bindings import driver
+
+        self.address = int(result_of(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        weakref.finalize(self, driver.cuStreamDestroy, self.address).atexit = False
 
 
 def result_of(returned: tuple[Any, ...]) -> Any:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 import torch
 
 from monai_trt.errors import BuildError, RunError
+from monai_trt.graph.matching import constant
 from monai_trt.kernels.nodes import Operator, kernel_of
 from monai_trt.kernels.sizing import Sizing, Stored
 from monai_trt.options import Shape
@@ -30,13 +31,20 @@ def serialised(node: ir.Node) -> bytes:
     kernel = kernel_of(node)
     assert kernel is not None
     description = {name: value for name, value in vars(kernel).items() if not callable(value) and name != "sizing"}
-    description["inputs"] = [value.name for value in node.inputs if value]
+    constants = [constant(value) for value in filter(None, node.inputs)]
+    description["inputs"] = [value.name for value in node.inputs if value and constant(value) is None]
+    description["constants"] = [None if each is None else each.shape.numpy() for each in constants]
     description["outputs"] = [value.name for value in node.outputs]
-    description["dtypes"] = {value.name: str(value.dtype) for value in (*node.inputs, *node.outputs) if value}
+    description["dtypes"] = {
+        value.name: str(value.dtype) for value in (*node.inputs, *node.outputs) if value and constant(value) is None
+    }
     if isinstance(kernel, Operator):
         return CUDNN_MAGIC + pack([json.dumps(description).encode(), kernel.weights()])
     cubin, description["shared_bytes"] = kernel.code()
-    return MAGIC + pack([json.dumps(description).encode(), kernel.sizing.to_json().encode(), cubin, kernel.weights()])
+    data = [each.tobytes() for each in constants if each is not None]
+    return MAGIC + pack(
+        [json.dumps(description).encode(), kernel.sizing.to_json().encode(), cubin, kernel.weights(), *data]
+    )
 
 
 def kernel_names(plan: bytes) -> list[str]:
@@ -73,15 +81,19 @@ class Launch(NodeStep):
     """The `Step` of one kernel of ours. Raises BuildError if its code does not load."""
 
     def __init__(self, data: bytes, device: torch.device) -> None:
-        description, sizing, cubin, weights = unpack(data.removeprefix(MAGIC))
+        description, sizing, cubin, *arrays = unpack(data.removeprefix(MAGIC))
         super().__init__(kernel := json.loads(description))
         self._sizing: Sizing = Stored.from_json(sizing.decode())
         self._launcher = _launcher(cubin, kernel["function"], kernel["shared_bytes"], device)
-        self._weights = torch.frombuffer(bytearray(weights or b"\0"), dtype=torch.uint8).to(device)
+        self._data = [torch.frombuffer(bytearray(each or b"\0"), dtype=torch.uint8).to(device) for each in arrays]
+        weights, *constants = (each.data_ptr() for each in self._data)
         given = [*kernel["given"], *[True] * len(self.outputs)]
-        self._slots = [slot for slot, is_given in enumerate(given) if is_given]
+        slots = [slot for slot, is_given in enumerate(given) if is_given]
+        self._shapes = {slot: shape for slot, shape in zip(slots, kernel["constants"], strict=False) if shape}
+        self._slots = [slot for slot in slots if slot not in self._shapes]
         slopes = [int.from_bytes(struct.pack("<f", slope), "little") for slope in kernel["slopes"]]
-        fixed = [*[0] * len(given), self._weights.data_ptr(), *slopes]
+        addresses = dict(zip(self._shapes, constants, strict=True))
+        fixed = [*(addresses.get(slot, 0) for slot in range(len(given))), weights, *slopes]
         # The driver takes a pointer to each argument, and has copied them when a launch returns.
         self._arguments, self._first_size = (ctypes.c_uint64 * _SLOTS)(*fixed), len(fixed)
         first = ctypes.addressof(self._arguments)
@@ -89,8 +101,8 @@ class Launch(NodeStep):
         self._grid: tuple[int, ...] = (0,)
 
     def configure(self, profile: int, shapes: list[Shape], stream: int) -> tuple[list[Shape], int]:
-        given = iter(shapes)
-        launch = self._sizing.launch([tuple(next(given)) if is_given else () for is_given in self._kernel["given"]])
+        known = self._shapes | dict(zip(self._slots, shapes, strict=False))
+        launch = self._sizing.launch([tuple(known.get(slot, ())) for slot in range(len(self._kernel["given"]))])
         self._arguments[self._first_size : self._first_size + len(launch.sizes)] = list(launch.sizes.values())
         self._grid = (*launch.blocks, shapes[0][0], launch.threads, 1, 1)
         return launch.results, 0

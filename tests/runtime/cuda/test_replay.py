@@ -257,18 +257,25 @@ def test_a_graph_leaves_tensors_alone_that_another_thread_makes_in_the_middle_of
 
 
 @needs_gpu
-def test_no_step_asks_about_torchs_stream_during_our_capture(hook, monkeypatch):
-    """CUDA fails that question once one of TensorRT's auxiliary streams has joined the capture."""
-    graphs = []
+def test_another_thread_may_use_the_default_stream_while_side_streams_are_captured(hook, other, monkeypatch):
+    class Branches(nn.ModuleList):
+        def forward(self, *images):
+            return [branch(image) for branch, image in zip(self, images, strict=True)]
 
     def record(enqueue, original=capture.record):
-        with monkeypatch.context() as patch:
-            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: pytest.fail("it asked"))
-            graphs.append(original(enqueue))
+        def disturbed(stream):
+            enqueue(stream)
+            sums.append(other.submit(lambda: float(ones.sum())).result(timeout=60))
+
+        graphs.append(original(disturbed))
         return graphs[-1]
 
+    graphs, sums, ones = [], [], torch.ones(8, device=DEVICE)
     monkeypatch.setattr(capture, "record", record)
-    model = hook(nn.Sequential(nn.Linear(4, 4), nn.GELU()), use_cuda_graph=True)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    model = Branches(nn.Sequential(nn.Conv2d(8, n, 3), nn.ReLU(), nn.Conv2d(n, 8, 3)) for n in (16, 32, 48))
+    hook(model, precision="fp16", use_cuda_graph=True, build_args={"max_aux_streams": 2})
     for _ in range(8):
-        check(model, rand(2, 4))
-    assert graphs and all(graphs)
+        check(model, *(rand(1, 8, 32, 32) for _ in model), _tolerance=1e-2)
+    assert model._trt_compiler.engine._step._step._side_streams
+    assert graphs and all(graphs) and set(sums) == {8}
