@@ -1,5 +1,6 @@
 """A backend builds a plan from an ONNX model, and loads a plan as a callable on named tensors."""
 
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import onnx_ir as ir
@@ -31,6 +32,9 @@ class Backend(Protocol):
 
     def environment(self) -> dict[str, str]:
         """Returns the versions and hardware that a plan is tied to."""
+
+    def preparing(self, precision: str, elements: int) -> AbstractContextManager[object]:
+        """A context around the export and build for inputs of this size, which may start slow work ahead."""
 
     def build(
         self, model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Log

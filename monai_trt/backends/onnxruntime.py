@@ -6,6 +6,7 @@ import json
 import tempfile
 import weakref
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,9 @@ class OnnxRuntime:
 
     def environment(self) -> dict[str, str]:
         return {"onnxruntime": ort.__version__}
+
+    def preparing(self, precision: str, elements: int) -> nullcontext[None]:
+        return nullcontext()
 
     def build(
         self, model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Log

@@ -7,6 +7,7 @@ import re
 from functools import lru_cache
 
 import onnx_ir as ir
+import sympy
 
 from monai_trt.options import Profile, Shape
 
@@ -57,6 +58,16 @@ def corners(value: ir.Value | None) -> list[Shape]:
 def usual_shape(value: ir.Value | None) -> Shape:
     """Returns the shape for which a value's kernels are tuned. Its `corners` must be known."""
     return corners(value)[1]
+
+
+def known_factor(size: int | ir.SymbolicDim) -> int:
+    """Returns a number that divides a size, whichever values its symbols have."""
+    if isinstance(size, int):
+        return size
+    if "/" in str(size).replace("//", "") or not _ARITHMETIC.fullmatch(str(size)):
+        return 1
+    content, _ = sympy.sympify(str(size)).as_content_primitive()
+    return int(content) if content.is_Integer else 1
 
 
 def profiles_of_part(part: ir.Model, whole: ir.Model, profiles: tuple[Profile, ...]) -> tuple[Profile, ...]:

@@ -7,10 +7,14 @@
     convolution/resident  dense 3x3x3 with stride 1, and up to 128 such inputs             Hopper      NVRTC
     convolution/cudnn     2D and 3D, any groups, the same padding on both sides            from sm_80  none
     norm                  instance and group norms, with the activation and sum after      from sm_80  NVRTC
-    doubling              linear and nearest upsampling by two after another kernel        from sm_80  NVRTC
-    attention             unmasked fp16, heads of 32 or 64, tokens in multiples of 64      from sm_80  Triton
+    norm                  batch norms and joins of channels, after another kernel          from sm_80  NVRTC
+    doubling              linear and nearest upsampling by two, after another kernel       from sm_80  NVRTC
+    pooling               maxima and averages of up to 64 voxels, after another kernel     from sm_80  NVRTC
+    conversion            casts and changes of layout at a chain's edges                   from sm_80  NVRTC
+    attention             unmasked fp16, with heads of 32 or 64                            from sm_80  Triton
 
-All sum in fp32. Only the batch may be dynamic. Batches over 1,024 and graphs with control flow get no kernels.
+All sum in fp32, and take the batch and the sizes at run time. Usual batches over 1,024 and graphs with control flow get
+no kernels.
 A variant that does not compile is left out, and without NVRTC all are. A GPU that Triton's assembler does not know gets
 sm_80's PTX, which the driver compiles.
 
@@ -19,7 +23,8 @@ Kernels are chosen by timing, on the GPU at hand:
 1. Layers that would not repay compiling stay in TensorRT: a convolution below 4e6 operations, all convolutions of a
    graph below 1e9, and attention below 2**27 scores.
 2. A layer's variants are timed in turn, until one comes near the limit that the GPU's arithmetic and memory set, or the
-   likeliest of a more general kernel is far behind. Layers of one size share that search.
+   likeliest of a more general kernel is far behind. Layers of one class of sizes share that search, also across
+   networks.
 3. The best is compared with cuDNN, and then with TensorRT on that layer alone, counting the cuts and the passes over
    memory that each needs. A library that could not win is not timed.
 4. A norm gets its kernels if the graph is cut there anyway, or if the pass that they save takes longer than a cut.

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from monai_trt.cache import memos
 from monai_trt.graph.matching import constant, shape_of
 from monai_trt.graph.sizes import usual_shape
-from monai_trt.kernels.nodes import NoCompiler
+from monai_trt.kernels.nodes import CHUNK, NoCompiler
 from monai_trt.options import Shape
 from monai_trt.reporting import Log
 
@@ -62,14 +62,15 @@ def size_class(node: ir.Node) -> str:
 
 
 def _class_of(shape: Shape) -> list[int]:
-    """The octave of its voxels, its channels, and each short axis in tiles of 8."""
+    """The octave of its voxels, its channels, each short axis in tiles of 8, and its alignment."""
     batch, channels, *sizes = shape
-    return [(batch * math.prod(sizes) - 1).bit_length(), channels, *(min(-(-size // 8), 4) for size in sizes)]
+    voxels, tiles = math.prod(sizes), (min(-(-size // CHUNK), 4) for size in sizes)
+    return [(batch * voxels - 1).bit_length(), channels, *tiles, 0 in (channels % CHUNK, voxels % CHUNK)]
 
 
 def outline(node: ir.Node, sizes_of: Callable[[ir.Value], object] = shape_of) -> str:
     """Returns a key with all that a node's time depends on."""
-    operands = [(value.dtype, sizes_of(value)) for value in node.inputs if value]
+    operands = [(value.dtype, sizes_of(value)) for value in (*node.inputs, node.outputs[0]) if value]
     return repr([node.op_type, operands, sorted((name, item.value) for name, item in node.attributes.items())])
 
 

@@ -143,10 +143,11 @@ def imitate(node, *inputs):
             scale = gamma * (square - mean**2 + kernel.slopes[0]).rsqrt()
             return [scale, beta - mean * scale]
         case "normalise":
-            result = scaled(torch.cat([image for image in given[:2] if image is not None], 1), *given[2:4])
+            joined = torch.cat([image for image in given[:2] if image is not None], 1)
+            result = scaled(joined, *given[2:4])
             addend = scaled(*given[4:]) if macros["scales_addend"] else given[4] if macros["adds"] else 0
             early, late = (0, addend) if macros["adds_last"] else (addend, 0)
-            return [activated(result + early, macros["activation"], *kernel.slopes) + late]
+            return [activated(result + early, macros["activation"], *kernel.slopes) + late, joined][: len(node.outputs)]
     return on_memory(interpret, node, *inputs)
 
 

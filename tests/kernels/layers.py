@@ -1,7 +1,7 @@
 """Random convolutions with random neighbours, and a check of one variant's kernels against PyTorch."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 import torch
@@ -112,6 +112,9 @@ def dense_layer(seed, precision="fp16"):
 
 def assert_computes(case, variant, run, shape=None):
     """Each voxel is checked, since a wrong border would vanish in a norm. `run` takes a node and its inputs."""
+    if shape not in (None, case.shape):  # as for a range, in which some channels may not be aligned
+        geometry = replace(variant.fusion.geometry, has_aligned_channels=False)
+        variant = replace(variant, fusion=replace(variant.fusion, geometry=geometry))
     fusion, nodes = variant.fusion, alone(case.region, variant, shape or case.shape)
     made = {value for each in nodes for value in each.outputs}
     given = [value for each in nodes for value in each.inputs if value not in made]

@@ -17,7 +17,7 @@ from monai_trt.runtime.cuda.graphs.replay import Replay
 from monai_trt.runtime.cuda.launch import kernel_names
 from tests.graph.rewrites.cases import apply_rewrites, model_of, node
 from tests.helpers import DEVICE, assert_same, check, needs_gpu, rand, record
-from tests.kernels.cases import (
+from tests.kernels.cases import (  # noqa: F401
     CASES,
     RANGED,
     VOLUME,
@@ -27,6 +27,7 @@ from tests.kernels.cases import (
     grown,
     range_around,
     refuse_formats,
+    small_kernels,
 )
 from tests.kernels.imitation import DTYPES
 from tests.kernels.test_convolutions import on_the_gpu

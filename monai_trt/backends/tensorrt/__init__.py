@@ -1,6 +1,8 @@
 """TensorRT 10, 11 and RTX, through polygraphy. No other package of ours imports them."""
 
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import onnx_ir as ir
@@ -15,16 +17,18 @@ from monai_trt.backends.tensorrt.timer import GpuLayerTimer
 from monai_trt.errors import BuildError
 from monai_trt.graph.precision import LOW
 from monai_trt.graph.rewrites import FOR_FP32, GENERAL, WITHOUT_KERNELS
-from monai_trt.kernels import gpu, nvrtc, partition, triton_compiler
+from monai_trt.kernels import gpu, nvrtc, partition, triton_compiler, triton_pool
 from monai_trt.kernels.nodes import NoCompiler
 from monai_trt.options import Profile
 from monai_trt.plan.target import SAFE_OPSET, Target
 from monai_trt.reporting import Log
 from monai_trt.runtime.cuda.device import has_driver_bindings, on_device
 from monai_trt.runtime.cuda.engine import CudaEngine
+from monai_trt.runtime.cuda.graphs.exclusion import no_capture
 from monai_trt.runtime.engine import Engine
 
 _FOR_RTX = (86, 89, 120, 121, gpu.HOPPER)  # those that NVIDIA lists in full, and one that we have run
+_LEAST_FOR_A_HEAD_START = 2**15  # elements of the inputs
 
 
 class TensorRT:
@@ -79,6 +83,15 @@ class TensorRT:
             "cuda-bindings": "installed" if has_driver_bindings() else "not installed",
         }
 
+    @contextmanager
+    def preparing(self, precision: str, elements: int) -> Iterator[None]:
+        with triton_pool.workers.open(), workers(self._device) as threads:
+            if elements >= _LEAST_FOR_A_HEAD_START and self._device.type == "cuda":
+                threads.submit(_load_libraries, self._device)
+                if self._wants_kernels(precision):
+                    triton_pool.workers.start()
+            yield
+
     def build(
         self, model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Log
     ) -> bytes:
@@ -91,7 +104,7 @@ class TensorRT:
         torch.cuda.empty_cache()  # the builder cannot use what torch has reserved
         on_hopper = self._kernels == "auto" and self._architecture() == gpu.HOPPER
         build = partial(build_engine, precision=precision, build_args=build_args, log=log)
-        with on_device(self._device), building(), triton_compiler.workers(), workers(self._device) as threads:
+        with on_device(self._device), building(), triton_pool.workers.open(), workers(self._device) as threads:
             timer = GpuLayerTimer(self._device, precision, self.environment(), threads, log)
             fused = partition.with_kernels(model, profiles, on_hopper, timer, log)
             torch.cuda.empty_cache()
@@ -104,6 +117,16 @@ class TensorRT:
             kernels = RuntimeCache(runtime_cache)
             step = load_step(plan, kernels, self._device, threads.map)
             return CudaEngine(step, kernels.if_grown, self._device, cuda_graph)
+
+
+@cache
+def _load_libraries(device: torch.device) -> None:
+    """The comparison with PyTorch would wait a second or two for cuDNN, cuBLAS and torch's own code."""
+    with no_capture, torch.cuda.stream(torch.cuda.Stream(device)):
+        for dtype in (torch.float16, torch.float32):
+            image = torch.ones(8, 8, 4, 4, 4, dtype=dtype, device=device)
+            torch.conv3d(image, image) @ torch.nn.functional.instance_norm(image)[:, :, :1, :1]
+        image.nan_to_num().abs().max().double().square().sum()
 
 
 def _why_no_kernels() -> str | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -64,6 +65,7 @@ def for_tensorrt(model: ir.Model) -> ir.Model:
     _widen_short_inputs(model.graph)
     expand_masks(model.graph)
     replace_nodes(model, _search_as_a_row)
+    replace_nodes(model, _average_unlike_its_twin)
     RemoveUnusedNodesPass()(model)
     return model
 
@@ -84,6 +86,23 @@ def _search_as_a_row(edit: Editor, node: ir.Node) -> ir.Value | None:
     found = edit.node(node.op_type, [row], [1, *shape], **{**node.attributes, "axis": 1})
     found.dtype = ir.DataType.INT64
     return edit.node("Squeeze", [found, integers([0])], shape)
+
+
+def _average_unlike_its_twin(edit: Editor, node: ir.Node) -> ir.Value | None:
+    """TensorRT-RTX takes two averages for one if they differ only in whether they count the padding."""
+    if not is_a(node, "AveragePool") or node.attributes.get_int("count_include_pad") or node.graph is None:
+        return None
+    source, shape, pads = node.inputs[0], shape_of(node.outputs[0]), node.attributes.get_ints("pads", [])
+    twins = (each.attributes for each in node.graph if is_a(each, "AveragePool"))
+    if not (source and source.dtype and any(pads)) or not any(
+        each.get_int("count_include_pad") and each.get_ints("pads") == pads for each in twins
+    ):
+        return None
+    sizes = edit.node("Shape", [source], [len(shape)])
+    sizes.dtype = ir.DataType.INT64
+    ones = edit.node("Expand", [np.ones((), source.dtype.numpy()), sizes], shape_of(source))
+    settings = {**node.attributes, "count_include_pad": 1}
+    return edit.node("Div", [edit.node("AveragePool", [each], shape, **settings) for each in (source, ones)], shape)
 
 
 def load_step(data: bytes, runtime_cache: RuntimeCache, device: torch.device, each: Map = map) -> Step:

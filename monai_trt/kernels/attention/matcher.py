@@ -1,6 +1,7 @@
 """Puts the kernel in the place of each attention node on which it is faster than the backend."""
 
 import math
+from concurrent.futures import Future
 from functools import partial
 
 import onnx_ir as ir
@@ -9,16 +10,29 @@ from monai_trt.graph.editing import Editor, replace_nodes
 from monai_trt.graph.matching import is_marked, shape_of, unmasked_attention
 from monai_trt.graph.sizes import corners, usual_shape
 from monai_trt.kernels.attention.settings import AttentionSettings, variants
-from monai_trt.kernels.choice import CUT, LayerTimer, example, outline
+from monai_trt.kernels.choice import CUT, LayerTimer, example, outline, size_class
 from monai_trt.kernels.nodes import add_kernel, kernel_node, suits_kernels
 
 LEAST_SCORES = 2**27  # below this, compiling would cost more than any number of calls gain
 _DTYPES = [ir.DataType.FLOAT16, ir.DataType.FLOAT16, ir.DataType.BFLOAT16]
 
 
+def start_timing(model: ir.Model, timer: LayerTimer) -> None:
+    """Has the timer's threads take the times that `place` will need, while other layers are searched."""
+    for node in {size_class(node): node for node in filter(_fits, model.graph)}.values():
+        _jobs(example(node), timer)
+
+
 def place(model: ir.Model, timer: LayerTimer) -> None:
     """Replaces the attention nodes on which the kernel wins, in place."""
     replace_nodes(model, partial(_replacement, timer))
+
+
+def _jobs(node: ir.Node, timer: LayerTimer) -> list[Future[float]]:
+    """The backend's time for an example, and then each variant's."""
+    key, ways = outline(node), variants(shape_of(node.inputs[0])[3])
+    theirs = timer.threads.submit(timer.backend, node)
+    return [theirs, *(timer.threads.submit(timer.kernels, (way, key), partial(_alone, way, node)) for way in ways)]
 
 
 def _fits(node: ir.Node) -> bool:
@@ -38,10 +52,9 @@ def _fits(node: ir.Node) -> bool:
 def _replacement(timer: LayerTimer, edit: Editor, node: ir.Node) -> ir.Value | None:
     if not _fits(node):
         return None
-    timed, shape = example(node), shape_of(node.inputs[0])
+    shape = shape_of(node.inputs[0])
     ways, scale = variants(shape[3]), node.attributes.get_float("scale", shape[3] ** -0.5)
-    jobs = [timer.threads.submit(timer.kernels, (way, outline(timed)), partial(_alone, way, timed)) for way in ways]
-    theirs, times = timer.backend(timed), [job.result() for job in jobs]
+    theirs, *times = (job.result() for job in _jobs(example(node), timer))
     if (ours := min(times)) == math.inf or ours + 2 * CUT > theirs:
         return None
     operands = [edit.cast(*pair) for pair in zip(filter(None, node.inputs), _DTYPES, strict=True)]

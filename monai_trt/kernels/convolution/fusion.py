@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from monai_trt.graph.matching import NormNode, private_producer, shape_of
+from monai_trt.graph.matching import NormNode, only_reader, private_producer, shape_of
 from monai_trt.graph.sizes import corners
 from monai_trt.kernels.convolution.layer import Geometry, Layer, Sizes
 from monai_trt.kernels.neighbours import IDENTITY, Activation, activation_after, joined, sum_after
@@ -92,8 +92,14 @@ def regions(node: ir.Node, layer: Layer, takes_sum: bool) -> list[Region]:
         return [region(found[0].source, *found), region(layer.source)]
     producer = private_producer(layer.source)
     for earlier in [producer, *producer.predecessors()] if producer else []:
-        if (norm := fitting_norm(earlier) or batch_norm(earlier)) and can_be_channels_last(norm.source):
+        if (norm := fitting_norm(earlier) or _own_batch_norm(earlier)) and can_be_channels_last(norm.source):
             source, activation = activation_after(earlier.outputs[0])
             if source is layer.source:
                 return [region(norm.source, norm, activation), region(source)]
     return [region(layer.source)]
+
+
+def _own_batch_norm(node: ir.Node) -> ScaleAndShift | None:
+    """Returns a batch norm, unless it is free in the pass that joins its source for other readers."""
+    norm = batch_norm(node)
+    return norm if norm and (only_reader(norm.source) or len(joined(norm.source)) == 1) else None

@@ -13,8 +13,8 @@ import onnx_ir as ir
 
 from monai_trt.graph.matching import constant, is_a, shape_of
 from monai_trt.graph.phases import phase_weights
-from monai_trt.graph.sizes import corners
-from monai_trt.kernels.nodes import MOST_VOXELS, suits_kernels
+from monai_trt.graph.sizes import corners, known_factor
+from monai_trt.kernels.nodes import CHUNK, MOST_VOXELS, suits_kernels
 from monai_trt.kernels.sizing import Stored, by_axis
 from monai_trt.options import Shape
 
@@ -49,6 +49,7 @@ class Geometry(Stored):
     is_depthwise: bool = False
     has_huge_source: bool = False  # one sample of it may have 2**31 elements
     has_huge_result: bool = False
+    has_aligned_channels: bool = False  # in a result whose channels come first, 8 always divides the voxels
 
     def sizes(self, shape: Shape) -> Sizes:
         """Returns the sizes for a source of this shape."""
@@ -64,6 +65,7 @@ class Geometry(Stored):
         return (
             min(sizes.result) > 0
             and max(source, result) <= MOST_VOXELS
+            and not (self.has_aligned_channels and result % CHUNK)
             and (self.has_huge_source or source * self.inputs < _HUGE)
             and (self.has_huge_result or result * self.outputs < _HUGE)
         )
@@ -86,7 +88,7 @@ class Geometry(Stored):
     def constants(self) -> dict[str, Any]:
         """Returns the fields that a kernel is compiled with, a tuple's items under names such as `stride_z`."""
         tuples = {name: getattr(self, name) for name in ("kernel", "stride", "dilation", "padding", "spread", "lead")}
-        numbers = ("inputs", "outputs", "taps", "phases", "has_huge_source", "has_huge_result")
+        numbers = ("inputs", "outputs", "taps", "phases", "has_huge_source", "has_huge_result", "has_aligned_channels")
         is_pointwise = (self.kernel, self.stride, self.spread, self.padding, self.growth) == (
             *[_ONES] * 3,
             _ZEROS,
@@ -162,8 +164,11 @@ def geometry_of(node: ir.Node, window: Sequence[int]) -> Geometry | None:
     else:
         growth = (1 - taps) * dilation + before + after + stride - 1
         placing = _whole(taps), stride, dilation, before, _ONES, _ZEROS, _whole(growth)
-    huge = (max(math.prod(shape[1:]) for shape in corners(image)) >= _HUGE for image in (source, result))
-    geometry = Geometry(inputs, outputs, *placing, groups > 1, *huge)
+    has_huge_source, has_huge_result = (
+        max(math.prod(shape[1:]) for shape in corners(image)) >= _HUGE for image in (source, result)
+    )
+    is_aligned = outputs % CHUNK != 0 and math.prod(map(known_factor, shape_of(result)[2:])) % CHUNK == 0
+    geometry = Geometry(inputs, outputs, *placing, groups > 1, has_huge_source, has_huge_result, is_aligned)
     fits = (
         len(axes) > 1
         and attributes.get_string("auto_pad", "NOTSET") == "NOTSET"

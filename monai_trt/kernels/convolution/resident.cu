@@ -16,22 +16,24 @@ struct Loader {
   const int chunk = threadIdx.x % 128 % CHUNKS, first = threadIdx.x % 128 / CHUNKS;
   const bool is_second = SECOND_INPUTS && chunk >= FIRST_INPUTS / 8;
   const int row = (is_second ? SECOND_INPUTS : FIRST_INPUTS) / 8, own = chunk - is_second * FIRST_INPUTS / 8;
+  const uint4* next;   // plane
   int offsets[LOADS];  // negative in the padding
   uint4 values[LOADS];
   float scale[8], shift[8];
 
   __device__ bool has(int i) { return first < LOADERS && first + i * LOADERS < PLACES; }
 
-  __device__ void aim(int top, int left, const Sizes& n) {
+  __device__ void aim(const uint4* source, const uint4* second, int z, int top, int left, const Sizes& n) {
+    next = (is_second ? second : source) + (long long)(blockIdx.z * (long long)n.depth + z) * (n.area * row);
     for (int i = 0; i < LOADS; i++) {
       const int place = first + i * LOADERS, y = top - 1 + place / 10, x = left - 1 + place % 10;
       offsets[i] = has(i) && y >= 0 && y < n.height && x >= 0 && x < n.width ? (y * n.width + x) * row + own : -1;
     }
   }
 
-  __device__ void load(const uint4* source, const uint4* second, int z, const Sizes& n) {
-    const uint4* plane = (is_second ? second : source) + ((long long)blockIdx.z * n.depth + z) * (n.height * n.width * row);
-    for (int i = 0; i < LOADS; i++) values[i] = offsets[i] < 0 ? uint4{} : __ldg(plane + offsets[i]);
+  __device__ void load(const Sizes& n) {
+    for (int i = 0; i < LOADS; i++) values[i] = offsets[i] < 0 ? uint4{} : __ldg(next + offsets[i]);
+    next += n.area * row;
   }
 
   __device__ void store(uint4* plane, int group, float slope) {
@@ -93,21 +95,22 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
     const int column = DIVIDED(next, n.depth), row = DIVIDED(column, n.across);
     const int top = row * 8, left = (column - row * n.across) * 8;
     const int start = next - column * n.depth, stop = min(n.depth, start + last - next);
-    const int y = top + 2 * warp, x = left + lane / 4;
+    const int y = top + 2 * warp, x = left + lane / 4, from = max(start - 1, 0);
     next += stop - start;
 
     float sums[3 * SHARE] = {};  // of the planes z + 1, z and z - 1
-    loader.aim(top, left, n);
-    loader.load(source, second, max(start - 1, 0), n);
-    for (int z = max(start - 1, 0); z <= stop; z++) {
+    loader.aim(source, second, from, top, left, n);
+    loader.load(n);
+    const int rows = x < n.width ? n.height - y : 0;  // of this thread's two, and more if both exist
+    // The thread's first voxel in plane z - 1, among those of all samples.
+    long long voxel = ((long long)sample * n.depth + from - 1) * n.area + y * n.width + x;
+    for (int z = from; z <= stop; z++, voxel += n.area) {
       const bool more = z < stop && z + 1 < n.depth;
-      const long long origin =
-          (((long long)sample * n.depth + z - 1) * (n.height * n.width) + y * n.width + x) * (OUTPUTS / 2) + pair;
-      auto is_due = [&](int i) { return z > start && x < n.width && y + i % 2 < n.height; };
-      auto place = [&](int i) { return origin + i % 2 * n.width * (OUTPUTS / 2) + i / 2 * 4; };
+      auto is_due = [&](int i) { return z > start && i % 2 < rows; };
+      auto place = [&](int i) { return (voxel + i % 2 * n.width) * (OUTPUTS / 2) + pair + i / 2 * 4; };
 
       if (z < n.depth) loader.store(plane, group, before_slope);
-      if (more) loader.load(source, second, z + 1, n);
+      if (more) loader.load(n);
       Pair added[SHARE / 2] = {};
       for (int i = 0; ADDS && i < SHARE / 2; i++)
         if (is_due(i)) added[i] = addend[BROADCASTS ? sample * (OUTPUTS / 2) + pair + i / 2 * 4 : place(i)];
@@ -134,8 +137,7 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
         if (OUTPUTS % 8 == 0) result[place(i)] = rounded;
         for (int j = 0; OUTPUTS % 8 && j < 2; j++)  // then the channels come first
           if (const long long channel = 2 * (pair + i / 2 * 4) + j; channel < OUTPUTS)
-            ((Half*)result)[((sample * OUTPUTS + channel) * n.depth + z - 1) * (n.height * n.width) + (y + i % 2) * n.width + x] =
-                rounded >> 16 * j;
+            ((Half*)result)[(sample * (OUTPUTS - 1) + channel) * n.voxels + voxel + i % 2 * n.width] = rounded >> 16 * j;
         if (GIVES_MOMENTS) add_to_moments(unsent[i / 2], rounded);
       }
 #pragma unroll

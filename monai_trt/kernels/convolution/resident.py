@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from monai_trt.kernels.convolution import hopper
 from monai_trt.kernels.convolution.fusion import Fusion
@@ -27,6 +28,7 @@ class Resident(Variant):
         (depth, height, width), blocks = sizes.source, self.blocks(sizes)
         require(height * width * self.fusion.geometry.inputs < 2**31, [sizes.source])
         arguments = divisor("depth", depth) | divisor("across", -(-width // 8)) | {"height": height, "width": width}
+        arguments |= {"area": height * width, "voxels": depth * height * width}
         return Schedule((blocks, self.column_tiles), 128 * self.groups, 1, 4 * self.groups * blocks, arguments)
 
     def code(self) -> Callable[[], Code]:
@@ -49,8 +51,12 @@ class Resident(Variant):
 
     def blocks(self, sizes: Sizes) -> int:
         """Returns the blocks for each sample and tile, so that few multiprocessors are idle in the last round."""
-        room, jobs = multiprocessors(), self.column_tiles * max(sizes.samples, 1)
-        return max(range(1, max(room // jobs, 4) + 1), key=lambda blocks: blocks / math.ceil(blocks * jobs / room))
+        return _blocks(self.column_tiles * max(sizes.samples, 1), multiprocessors())
+
+
+@lru_cache(1024)
+def _blocks(jobs: int, room: int) -> int:
+    return max(range(1, max(room // jobs, 4) + 1), key=lambda blocks: blocks / math.ceil(blocks * jobs / room))
 
 
 def variants(fusion: Fusion, sizes: Sizes) -> list[Resident]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -66,22 +67,32 @@ def _fastest_kernel(
     """Returns the fastest variant and its seconds, less the passes over memory that its fusion saves."""
     whole, shape = next(iter(offers)), usual_shape(node.inputs[0])
     sizes = whole.geometry.sizes(shape)
-    (source, result), floor = whole.geometry.elements(sizes), timer.floor(operations(node), whole.elements(sizes))
+    source, result = whole.geometry.elements(sizes)
 
     def passes(*counts: int) -> float:
         return sum(timer.floor(0, count) + CUT for count in counts if count)
 
     times: dict[Variant, float] = {}
+    ahead: list[Future[object]] = []  # which compile only once all searches have a thread
     for variant in _worth_trying(offers, sizes, families, times):
         left_out = passes(2 * source * (variant.fusion != whole))
         times[variant] = (
             timer.kernels((variant, shape), partial(alone, offers[variant.fusion], variant, shape)) + left_out
         )
-        if is_near(times[variant], floor):
+        if is_near(times[variant], timer.floor(operations(node), whole.elements(sizes))):
             break
+        ahead = ahead or [timer.threads.submit(each.code()) for each in _likeliest(offers, sizes, families)]
+    for job in ahead:
+        job.cancel()
     reads = 2 * source * bool(whole.before or whole.second_inputs)
     saved = passes(reads, 2 * result * bool(whole.last), result * whole.gives_moments)
     return min(times, key=times.__getitem__, default=None), min(times.values(), default=math.inf) - saved
+
+
+def _likeliest(offers: Offers, sizes: Sizes, families: tuple[KernelFamily, ...]) -> list[Variant]:
+    """Returns the variants that a search will likely time after its first."""
+    first, *others = filter(None, (list(family(fusion, sizes)) for family in families for fusion in offers))
+    return [*first[1:], *(variants[0] for variants in others[:2])]
 
 
 def _worth_trying(

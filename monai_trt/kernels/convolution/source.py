@@ -94,10 +94,11 @@ def depthwise(
     source += tl.program_id(2).to(tl.int64) * N.source_voxels * S.inputs
     taps = weights + (2 + phase * S.taps) * S.padded_outputs + channels[None, :]
     total = tl.zeros([S.rows, S.columns], tl.float32)
+    windows = _windows(voxels, phase, N, S)
     for row in range(S.taps // S.kernel_x):
         z, y = _wide(row) // S.kernel_y, _wide(row) % S.kernel_y
         for column in tl.static_range(S.kernel_x):
-            places, is_inside = _gathered(voxels, phase, z, y, column, N, S)
+            places, is_inside = _gathered(windows, z, y, column, N, S)
             offsets = _offsets(places, channels[None, :], N.source_voxels, S.inputs, S.has_huge_source)
             values = tl.load(source + offsets, is_inside & (channels[None, :] < S.inputs), 0.0)
             weight = tl.load(taps + (row * S.kernel_x + column) * S.padded_outputs)
@@ -145,6 +146,7 @@ def _multiply(
         last = _divided(steps * (tl.program_id(1) + 1), N.splits_factor, N.splits_shift)
     else:
         first, last = 0, steps
+    windows = _windows(voxels, phase, N, S)
     for count in range(first, last):
         step = _wide(count)
         terms = step * S.depth + tl.arange(0, S.depth)
@@ -156,7 +158,7 @@ def _multiply(
         else:
             tap, channels = terms[None, :] // inputs, terms[None, :] % inputs
         z, y, x = tap // (S.kernel_y * S.kernel_x), tap // S.kernel_x % S.kernel_y, tap % S.kernel_x
-        places, is_inside = _gathered(voxels, phase, z, y, x, N, S)
+        places, is_inside = _gathered(windows, z, y, x, N, S)
         if S.taps * inputs % S.depth:
             is_inside &= terms[None, :] < S.taps * inputs
         offsets = _offsets(places, channels, N.source_voxels, inputs, S.has_huge_source)
@@ -188,20 +190,49 @@ def _in_grid(voxels: tl.tensor, N: tl.tuple) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _gathered(
-    voxels: tl.tensor, phase: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor, N: tl.tuple, S: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The source's voxel that a tap reads for each of the phase's, and whether there is one."""
+def _windows(voxels: tl.tensor, phase: tl.tensor, N: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """For each of the phase's voxels, the source's at its first tap, and a bit for each z, y and x that exists."""
     if S.is_pointwise:
         return voxels, voxels < N.source_voxels
     else:
-        at_z, at_y, at_x = _in_grid(voxels, N)
+        z, y, x = _in_grid(voxels, N)
         phase_z, phase_y, phase_x = _coordinates(phase, S.spread_y, S.spread_x)
-        at_z, z = at_z * S.stride_z, z * S.dilation_z - S.padding_z + (phase_z + S.lead_z) // S.spread_z
-        at_y, y = at_y * S.stride_y, y * S.dilation_y - S.padding_y + (phase_y + S.lead_y) // S.spread_y
-        at_x, x = at_x * S.stride_x, x * S.dilation_x - S.padding_x + (phase_x + S.lead_x) // S.spread_x
-        is_inside = _is_below(at_z + z, N.source_z) & _is_below(at_y + y, N.source_y) & _is_below(at_x + x, N.source_x)
-        return ((at_z * N.source_y + at_y) * N.source_x + at_x) + ((z * N.source_y + y) * N.source_x + x), is_inside
+        z = z * S.stride_z - S.padding_z + (phase_z + S.lead_z) // S.spread_z
+        y = y * S.stride_y - S.padding_y + (phase_y + S.lead_y) // S.spread_y
+        x = x * S.stride_x - S.padding_x + (phase_x + S.lead_x) // S.spread_x
+        bits = _inside(z, N.source_z, S.kernel_z, S.dilation_z, 0, S)
+        bits |= _inside(y, N.source_y, S.kernel_y, S.dilation_y, S.kernel_z, S)
+        bits |= _inside(x, N.source_x, S.kernel_x, S.dilation_x, S.kernel_z + S.kernel_y, S)
+        return (z * N.source_y + y) * N.source_x + x, bits
+
+
+@triton.jit
+def _inside(
+    start: tl.tensor, size: tl.tensor, taps: tl.constexpr, dilation: tl.constexpr, first: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    bits = tl.zeros_like(start).to(_bit(0, S).dtype)
+    for tap in tl.static_range(taps):
+        bits |= tl.where(_is_below(start + tap * dilation, size), _bit(first + tap, S), 0)
+    return bits
+
+
+@triton.jit
+def _bit(index: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return tl.full([], 1, tl.int32 if S.kernel_z + S.kernel_y + S.kernel_x < 32 else tl.int64) << index
+
+
+@triton.jit
+def _gathered(
+    windows: tl.tuple, z: tl.tensor, y: tl.tensor, x: tl.tensor, N: tl.tuple, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The source's voxel that a tap reads in each window, and whether there is one."""
+    first, bits = windows
+    if S.is_pointwise:
+        return first, bits
+    else:
+        needed = _bit(z, S) | _bit(S.kernel_z + y, S) | _bit(S.kernel_z + S.kernel_y + x, S)
+        offset = (z * S.dilation_z * N.source_y + y * S.dilation_y) * N.source_x + x * S.dilation_x
+        return first + offset, (needed & ~bits) == 0
 
 
 @triton.jit
@@ -214,12 +245,18 @@ def _is_below(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 def _scattered(voxels: tl.tensor, phase: tl.tensor, N: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The result's voxel for each of the phase's, and whether there is one."""
     if S.phases == 1:
-        return voxels, voxels < N.result_voxels
+        return voxels, voxels < _result_voxels(N, S)
     else:
         z, y, x = _in_grid(voxels, N)
         phase_z, phase_y, phase_x = _coordinates(phase, S.spread_y, S.spread_x)
         z, y, x = z * S.spread_z + phase_z, y * S.spread_y + phase_y, x * S.spread_x + phase_x
         return (z * N.result_y + y) * N.result_x + x, (z < N.result_z) & (y < N.result_y) & (x < N.result_x)
+
+
+@triton.jit
+def _result_voxels(N: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """The compiler stores 8 voxels of a channel at once if it sees that each channel is aligned."""
+    return N.result_voxels // 8 * 8 if S.has_aligned_channels else N.result_voxels
 
 
 @triton.jit
@@ -255,21 +292,14 @@ def _finish(
     total = _activate(total + bias[None, :], S.after, after_slope)
     places, is_inside = _scattered(voxels, _phase(tile, S), N, S)
     is_inside &= exists[None, :]
-    start = sample * N.result_voxels * S.outputs
-    offsets = _offsets(places, channels[None, :], N.result_voxels, S.outputs, S.has_huge_result)
+    start = sample * _result_voxels(N, S) * S.outputs
+    offsets = _offsets(places, channels[None, :], _result_voxels(N, S), S.outputs, S.has_huge_result)
     if S.broadcasts:
         total += tl.load(addend + sample * S.outputs + channels, exists).to(tl.float32)[None, :]
     elif S.adds:
         total += tl.load(addend + start + offsets, is_inside).to(tl.float32)
     rounded = _activate(total, S.last, last_slope).to(result.dtype.element_ty)
-    if S.outputs % 8 == 0 or S.phases > 1:  # noqa: SIM114
-        tl.store(result + start + offsets, rounded, is_inside)
-    elif N.result_voxels % 8:
-        tl.store(result + start + offsets, rounded, is_inside)
-    else:  # the compiler sees that each channel is aligned, and stores 8 voxels at once
-        count = N.result_voxels // 8 * 8
-        aligned = sample * count * S.outputs + _offsets(places, channels[None, :], count, S.outputs, S.has_huge_result)
-        tl.store(result + aligned, rounded, (places < count) & exists[None, :])
+    tl.store(result + start + offsets, rounded, is_inside)
     if S.gives_moments:
         values = tl.where(is_inside, rounded.to(tl.float32), 0.0)
         partials = tl.num_programs(0) // (S.padded_outputs // S.columns)

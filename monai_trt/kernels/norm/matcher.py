@@ -43,6 +43,7 @@ class _Tail:
     addend: ir.Value | None = None
     addend_norm: NormNode | None = None  # that gives the addend
     adds_last: bool = False
+    gives_joined: bool = False
 
 
 def place(model: ir.Model, timer: LayerTimer) -> None:
@@ -59,33 +60,34 @@ def place(model: ir.Model, timer: LayerTimer) -> None:
             if tail.addend and tail.addend_norm:
                 taken.add(tail.addend.producer())
             edit = editor_at(tail.result)
-            take_over(edit, tail.result, _normalised(edit, norm, tail))
+            take_over(edit, tail.result, _normalised(edit, norm, tail)[0])
     for image in [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]:
         if means := means_of(image):
             _take_means(image, *means)
 
 
 def put_batch_norm(node: ir.Node) -> None:
-    """Replaces the node and its activation, if it is a batch norm of what kernels give."""
-    if (norm := batch_norm(node)) and all(map(comes_from_a_kernel, _joined_images(norm.source))):
+    """Replaces the node and its activation, if it is a batch norm of what a kernel gives."""
+    if (norm := batch_norm(node)) and comes_from_a_kernel(norm.source):
         tail = _Tail(*activation_after(node.outputs[0]))
         edit = editor_at(tail.result)
-        take_over(edit, tail.result, _normalised(edit, norm, tail))
+        take_over(edit, tail.result, _normalised(edit, norm, tail)[0])
 
 
 def put_join(node: ir.Node) -> None:
-    """Replaces the node if it joins the channels of two kernels' images, and more than a batch norm reads it."""
+    """Replaces the node if it joins the channels of two kernels' images, together with a batch norm that reads it."""
     image = node.outputs[0]
-    parts = joined(image)
-    if (
-        len(parts) > 1
-        and all(map(comes_from_a_kernel, parts))
-        and suits_norms(image)
-        and not batch_norm(only_reader(image))
-    ):
-        ones, edit = np.ones((1, shape_of(image)[1]), np.float32), editor_at(image)
-        copy = ScaleAndShift(image, ones, ones * -0.0)  # adding it keeps the sign of a zero
-        take_over(edit, image, _normalised(edit, copy, _Tail(image, IDENTITY)))
+    if len(parts := joined(image)) == 1 or not all(map(comes_from_a_kernel, parts)) or not suits_norms(image):
+        return
+    ones, edit = np.ones((1, shape_of(image)[1]), np.float32), editor_at(image)
+    if (reader := next(filter(batch_norm, image.consumers()), None)) and (norm := batch_norm(reader)):
+        tail = _Tail(*activation_after(reader.outputs[0]), gives_joined=only_reader(image) is None)
+        normed, *copies = _normalised(edit, norm, tail)
+        take_over(editor_at(tail.result), tail.result, normed)
+    else:  # adding minus zero keeps the sign of a zero
+        copies = _normalised(edit, ScaleAndShift(image, ones, ones * -0.0), _Tail(image, IDENTITY))
+    for copy in copies:
+        take_over(edit, image, copy)
 
 
 def fitting_norm(node: ir.Node | None) -> NormNode | None:
@@ -132,7 +134,7 @@ def _tail(normed: ir.Value) -> _Tail:
     return _Tail(*activation_after(total), addend, fitting_norm(private_producer(addend)))
 
 
-def _normalised(edit: Editor, norm: NormNode | ScaleAndShift, tail: _Tail) -> ir.Value:
+def _normalised(edit: Editor, norm: NormNode | ScaleAndShift, tail: _Tail) -> list[ir.Value]:
     operands: list[ir.Value | None] = [*(*_joined_images(norm.source), None)[:2], *scale_and_shift(edit, norm)]
     if second := tail.addend_norm:
         operands += [second.source, *scale_and_shift(edit, second)]
@@ -140,11 +142,11 @@ def _normalised(edit: Editor, norm: NormNode | ScaleAndShift, tail: _Tail) -> ir
         operands += [tail.addend, None, None]
     first_chunks = shape_of(operands[0])[1] // 8
     settings = NormaliseSettings(
-        first_chunks, tail.addend is not None, tail.adds_last, second is not None, tail.activation
+        first_chunks, tail.addend is not None, tail.adds_last, second is not None, tail.activation, tail.gives_joined
     )
-    result = edit.value(norm.source.dtype, shape_of(norm.source))
-    add_kernel(edit, normalise_kernel(norm.source, settings), operands, [result])
-    return result
+    results = [edit.value(norm.source.dtype, shape_of(norm.source)) for _ in range(1 + tail.gives_joined)]
+    add_kernel(edit, normalise_kernel(norm.source, settings), operands, results)
+    return results
 
 
 def _scaled(edit: Editor, norm: NormNode) -> ir.Value:
@@ -168,7 +170,13 @@ def _take_means(image: ir.Value, mean: ir.Node, mean_square: ir.Node) -> None:
 
 def _given_moments(image: ir.Value) -> ir.Value | None:
     node = image.producer()
-    has_them = node and kernel_of(node) and len(node.outputs) > 1 and shape_of(node.outputs[1])[1] != 0
+    has_them = (
+        node
+        and kernel_of(node)
+        and len(node.outputs) > 1
+        and node.outputs[1].dtype != image.dtype
+        and shape_of(node.outputs[1])[1] != 0
+    )
     return node.outputs[1] if node and has_them else None
 
 

@@ -1,6 +1,7 @@
 // result = activate(source * scale + shift + addend), where the addend may have a scale and a shift of its own,
 // or with ADDS_LAST, activate(source * scale + shift) + addend.
 // The threads are laid out as in moments.cu. The chunks from FIRST_CHUNKS on are those of a second image.
+// GIVES_JOINED also stores the two as one, unchanged.
 
 constexpr int IN_FLIGHT = ADDS ? 2 : 4;
 
@@ -8,6 +9,9 @@ extern "C" __global__ void normalise(const uint4* __restrict__ source, const uin
                                      const float* __restrict__ scale, const float* __restrict__ shift,
                                      const uint4* __restrict__ addend, const float* __restrict__ addend_scale,
                                      const float* __restrict__ addend_shift, uint4* __restrict__ result,
+#if GIVES_JOINED
+                                     uint4* __restrict__ joined,
+#endif
                                      const void* no_weights, float slope, const Sizes n) {
   const int chunk = threadIdx.x % CHUNKS, lane = threadIdx.x / CHUNKS;
   const bool is_second = FIRST_CHUNKS < CHUNKS && chunk >= FIRST_CHUNKS;
@@ -35,6 +39,9 @@ extern "C" __global__ void normalise(const uint4* __restrict__ source, const uin
         values[j] = __ldg(from + (long long)row * chunks), others[j] = ADDS ? addend[place(row)] : uint4{};
 #pragma unroll
     for (int j = 0; j < IN_FLIGHT; j++) {
+#if GIVES_JOINED
+      if (first + j * step < n.rows) joined[place(first + j * step)] = values[j];
+#endif
       for (int i = 0; i < 8; i += 2) {
         Pair& pair = ((Pair*)&values[j])[i / 2];
         const float2 x = unpack(pair), y = unpack(((Pair*)&others[j])[i / 2]);

@@ -27,6 +27,7 @@ class NormaliseSettings:
     adds_last: bool
     scales_addend: bool
     activation: Activation
+    gives_joined: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class OverRows(Sizing):
 
     channels: int
     gives_moments: bool
+    results: int = 1
 
     def launch(self, shapes: Shapes) -> Launch:
         (batch, _, *sizes), chunks = shapes[0], self.channels // CHUNK
@@ -44,7 +46,10 @@ class OverRows(Sizing):
         blocks = math.ceil(max(min(filling, rows / lanes), rows / lanes / _LONGEST_SUM))
         result = (batch, blocks, self.channels, 2) if self.gives_moments else (batch, self.channels, *sizes)
         return Launch(
-            (blocks, 1), chunks * lanes, {"rows": rows} | scale_step(() if self.gives_moments else shapes[2]), [result]
+            (blocks, 1),
+            chunks * lanes,
+            {"rows": rows} | scale_step(() if self.gives_moments else shapes[2]),
+            [result] * self.results,
         )
 
 
@@ -97,4 +102,6 @@ def _over_rows(function: str, image: ir.Value, *slopes: float, **macros: Any) ->
     channels = shape_of(image)[1]
     macros |= {"chunks": channels // CHUNK, "lanes": THREADS // (channels // CHUNK)}
     code = nvrtc.compiled([f"norm/{function}"], image.dtype, macros, ["rows", "scale_step"])
-    return Kernel(function, OverRows(channels, function == "moments"), code, slopes=slopes)
+    return Kernel(
+        function, OverRows(channels, function == "moments", 1 + macros.get("gives_joined", 0)), code, slopes=slopes
+    )

@@ -42,8 +42,9 @@ def with_kernels(
     model = model.clone()
     note_ranges(model.graph, profiles)
     for place in (
-        partial(attention.place, model, timer),
+        partial(attention.start_timing, model, timer),
         partial(convolution.place, model, FOR_HOPPER if on_hopper else PORTABLE, timer, log),
+        partial(attention.place, model, timer),
         partial(norm.place, model, timer),  # for those that no convolution has taken in
         partial(_place_followers, model),
     ):
@@ -58,5 +59,12 @@ def with_kernels(
 def _place_followers(model: ir.Model) -> None:
     """Gives kernels to the simple layers that follow one. Each may have followers in turn."""
     for node, put in product(list(model.graph), (doubling.put, pooling.put, norm.put_batch_norm, norm.put_join)):
-        if node.graph is not None and any(value.uses() or value.is_graph_output() for value in node.outputs):
+        if _is_live(node):
             put(node)
+
+
+def _is_live(node: ir.Node) -> bool:
+    """A kernel that takes in a layer's activation leaves that layer's own node behind."""
+    readers = node.successors()
+    is_read = any(value.is_graph_output() for value in node.outputs) or any(each.graph is not None for each in readers)
+    return node.graph is not None and is_read

@@ -1,30 +1,28 @@
 """Places the buffers of a chain in one block of memory, which those that are never in use together share."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 _ALIGNMENT = 512
 
 
-@dataclass(frozen=True)
-class Buffer:
+class Buffer(NamedTuple):
     """Memory that is in use for a span of steps."""
 
     size: int
     first: int  # the first and the last step that use it
     last: int
 
-    def meets(self, other: "Buffer") -> bool:
-        """Whether both are in use during any one step."""
-        return self.first <= other.last and other.first <= self.last
-
 
 def arrange(buffers: list[Buffer]) -> tuple[list[int], int]:
     """Each buffer's offset, and the block's size. The largest go first, each into the lowest gap."""
-    spans: dict[int, tuple[int, int]] = {}
-    for index, buffer in sorted(enumerate(buffers), key=lambda item: -item[1].size):
-        size, offset = -(-buffer.size // _ALIGNMENT) * _ALIGNMENT, 0
-        for start, end in sorted(span for other, span in spans.items() if buffer.meets(buffers[other])):
+    offsets, placed = [0] * len(buffers), list[tuple[int, int, int, int]]()
+    for index, (size, first, last) in sorted(enumerate(buffers), key=lambda item: -item[1].size):
+        if not size:
+            break
+        size, offset = -(-size // _ALIGNMENT) * _ALIGNMENT, 0
+        for start, end, _, _ in sorted([other for other in placed if first <= other[3] and other[2] <= last]):
             if offset + size > start:
                 offset = max(offset, end)
-        spans[index] = offset, offset + size
-    return [spans[index][0] for index in range(len(buffers))], max((end for _, end in spans.values()), default=0)
+        offsets[index] = offset
+        placed.append((offset, offset + size, first, last))
+    return offsets, max((end for _, end, _, _ in placed), default=0)

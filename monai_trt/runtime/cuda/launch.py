@@ -5,7 +5,7 @@ import json
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import onnx_ir as ir
@@ -13,8 +13,8 @@ import torch
 
 from monai_trt.errors import BuildError, RunError
 from monai_trt.graph.matching import constant
+from monai_trt.kernels import sizing as sizes
 from monai_trt.kernels.nodes import Operator, kernel_of
-from monai_trt.kernels.sizing import Sizing, Stored
 from monai_trt.options import Shape
 from monai_trt.runtime.cuda import chain
 from monai_trt.runtime.cuda.device import result_of
@@ -83,7 +83,7 @@ class Launch(NodeStep):
     def __init__(self, data: bytes, device: torch.device) -> None:
         description, sizing, cubin, *arrays = unpack(data.removeprefix(MAGIC))
         super().__init__(kernel := json.loads(description))
-        self._sizing: Sizing = Stored.from_json(sizing.decode())
+        self._sizing = sizing, device
         self._launcher = _launcher(cubin, kernel["function"], kernel["shared_bytes"], device)
         self._data = [torch.frombuffer(bytearray(each or b"\0"), dtype=torch.uint8).to(device) for each in arrays]
         weights, *constants = (each.data_ptr() for each in self._data)
@@ -102,7 +102,7 @@ class Launch(NodeStep):
 
     def configure(self, profile: int, shapes: list[Shape], stream: int) -> tuple[list[Shape], int]:
         known = self._shapes | dict(zip(self._slots, shapes, strict=False))
-        launch = self._sizing.launch([tuple(known.get(slot, ())) for slot in range(len(self._kernel["given"]))])
+        launch = _launch(self._sizing, *[tuple(known.get(slot, ())) for slot in range(len(self._kernel["given"]))])
         self._arguments[self._first_size : self._first_size + len(launch.sizes)] = list(launch.sizes.values())
         self._grid = (*launch.blocks, shapes[0][0], launch.threads, 1, 1)
         return launch.results, 0
@@ -113,6 +113,17 @@ class Launch(NodeStep):
         if all(self._grid):
             shared_bytes = self._kernel["shared_bytes"]
             result_of(self._launcher(*self._grid, shared_bytes, stream, ctypes.addressof(self._pointers), 0))
+
+
+@lru_cache(4096)
+def _launch(sizing: tuple[bytes, torch.device], *shapes: Shape) -> sizes.Launch:
+    """Equal layers share it, and so do the calls that come back to a size."""
+    return _parsed(sizing[0]).launch(shapes)
+
+
+@lru_cache(4096)
+def _parsed(sizing: bytes) -> sizes.Sizing:
+    return sizes.Stored.from_json(sizing.decode())
 
 
 @cache

@@ -1,24 +1,26 @@
 """Our order of work and use of memory, on a mock device. This is no proof that a GPU or TensorRT works."""
 
 import gc
-import json
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import c_float, c_uint64
+from ctypes import c_float, c_int, c_uint64
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
 
 from monai_trt import BuildError, RunError
+from monai_trt.kernels import sizing
+from monai_trt.kernels.nodes import Code, Kernel, kernel_node
 from monai_trt.runtime.cuda import chain
 from monai_trt.runtime.cuda.device import has_driver_bindings
 from monai_trt.runtime.cuda.engine import CudaEngine
-from monai_trt.runtime.cuda.launch import Launch
+from monai_trt.runtime.cuda.launch import Launch, serialised
 from monai_trt.runtime.overlap import OverlappedChecks
-from monai_trt.runtime.packing import pack
 from tests.helpers import warnings_in
 from tests.runtime.cuda.mock_gpu import MockGpu, floats
 
@@ -198,24 +200,38 @@ def test_a_failed_step_harms_neither_the_callers_memory_nor_the_next_call(gpu, m
     assert all((tensor == 7).all() for tensor in bystanders)
 
 
-def scale(grid, x: c_uint64, absent: c_uint64, y: c_uint64, weights: c_uint64, slope: c_float):
-    floats(y, np.prod(grid))[:] = floats(x, np.prod(grid)) * floats(weights, 1) + slope + absent
+def scale(grid, x: c_uint64, absent: c_uint64, z: c_uint64, y: c_uint64, weights: c_uint64, slope: c_float, n: c_int):
+    assert grid[:2] == (2, 3)
+    floats(y, grid[2] * n)[:] = floats(x, grid[2] * n) * floats(weights, 1) + slope + absent + floats(z, 1)
+
+
+@dataclass(frozen=True)
+class Rows(sizing.Sizing):
+    blocks: tuple[int, int]
+
+    def launch(self, shapes):
+        assert shapes[1:] == ((), (1,))
+        return sizing.Launch(self.blocks, 32, {"n": shapes[0][1]}, [shapes[0]])
 
 
 def kernel_step():
-    kernel = {"function": "scale", "blocks": [2, 3], "threads": 32, "shared_bytes": 0, "slopes": [0.5]}
-    kernel |= {"inputs": ["x"], "given": [True, False], "outputs": {"y": [6]}, "dtypes": dict.fromkeys("xy", "FLOAT")}
-    code = str(time.time_ns()).encode()  # loaded code stays, and would be another test's
-    return Launch(pack([json.dumps(kernel).encode(), code, np.float32(3).tobytes()]), torch.device("cpu"))
+    code = Code(str(time.time_ns()).encode())  # loaded code stays, and would be another test's
+    x, y = (ir.val(name, ir.DataType.FLOAT) for name in "xy")
+    constant = ir.val("z", ir.DataType.FLOAT, const_value=ir.tensor(np.float32([7])))
+    kernel = Kernel("scale", Rows((2, 3)), lambda: code, np.float32(3).tobytes, (0.5,))
+    return Launch(serialised(kernel_node(kernel, [x, None, constant], [y])), torch.device("cpu"))
 
 
-def test_a_kernel_gets_its_grid_addresses_weights_and_slopes(gpu):
+def test_a_kernel_gets_its_grid_addresses_weights_constants_slopes_and_sizes(gpu):
     gpu.kernels["scale"] = scale
-    engine, inputs = CudaEngine(kernel_step(), bytes, gpu, False), [torch.rand(batch, 6) for batch in (2, 0, 5)]
+    engine, inputs = (
+        CudaEngine(kernel_step(), bytes, gpu, False),
+        [torch.rand(shape) for shape in [(2, 6), (0, 6), (5, 9)]],
+    )
     stored = [torch.empty(x.shape, device=gpu).copy_(x) for x in inputs]
     outputs = [engine({"x": x}, 0)["y"] for x in stored]
     gpu.default.synchronize()
-    torch.testing.assert_close(outputs, [3 * x + 0.5 for x in inputs])
+    torch.testing.assert_close(outputs, [3 * x + 7.5 for x in inputs])
 
 
 def test_a_kernel_that_the_driver_refuses_is_an_error_of_the_build(gpu):
