@@ -42,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--guidance", type=float, metavar="SCALE", help="classifier-free guidance; 0 is off (default: the model's)")
     add("--seamless", action="store_true", help="decode the volume as a whole, with no tiles and no seams")
     add("--steps", type=int, metavar="N", help="denoising steps (default: the model's)")
+    solvers = "for rectified flow; multistep needs fewer --steps, but is untried on the published weights"
+    add("--solver", choices=("euler", "multistep"), default="euler", help=f"{solvers} (default: euler)")
     add("--retries", type=int, metavar="N", help="after a failed quality check (default: 2 with given weights, else 0)")
     add("--dtype", choices=("float32", "int16"), default="float32", help="of the image's file (default: float32)")
 

@@ -1,10 +1,12 @@
 """From a seed to a volume in memory."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from monai_trt.maisi.diffusion.seamless import decode_seamlessly
 from monai_trt.maisi.diffusion.steps import LAST_SEED, Noise, denoise, warn_of_skipped_steps
 from monai_trt.maisi.errors import check_range
 from monai_trt.maisi.job import anatomy_sizes, make_job
-from monai_trt.maisi.job.memory import capped, expandable_segments, reserve_up_to_cap
+from monai_trt.maisi.job.memory import capped, denoising_gb, expandable_segments, free_gb, needed_gb, reserve_up_to_cap
 from monai_trt.maisi.job.modality import stored_as
 from monai_trt.maisi.job.sizes import latent_shape
 from monai_trt.maisi.job.slabs import Slabs, choose_slabs
@@ -32,6 +34,7 @@ from monai_trt.maisi.masks import Masks, crop_warning, label_warnings
 from monai_trt.maisi.networks import Networks, checkpoint_names
 from monai_trt.maisi.networks.download import download
 from monai_trt.maisi.values import integer
+from monai_trt.process.side_by_side import import_tracers, side_by_side
 from monai_trt.runs.distributed import own_device
 from monai_trt.runs.timing import StageTimer
 
@@ -110,10 +113,15 @@ class Sampler:
         if job.settings.download and job.weights:
             tables = [anatomy_sizes.TABLE] if job.settings.anatomy_size else []
             download([*checkpoint_names(job).values(), *tables], job.weights)
-        networks = Networks(job, self.device)
+        plans = job.cache / Path(job.settings.model).stem
+        with ThreadPoolExecutor(1) as thread:  # filling and moving the weights leaves the interpreter free
+            making = thread.submit(Networks, job, self.device)
+            if not job.settings.eager and not any(plans.glob("*.plan")):
+                import_tracers()
+            networks = making.result()
         warn_of_skipped_steps(self._scheduler, job.steps, "--steps")
         if not job.settings.eager:
-            networks.hook(job.cache / Path(job.settings.model).stem, job.settings.seamless)
+            networks.hook(plans, job.settings.seamless)
         return networks
 
     def check(self, seeds: Sequence[int]) -> None:
@@ -123,23 +131,41 @@ class Sampler:
         self.job.organ_sizes(seeds[0])  # last, since the networks' download brings its table
 
     def warm_up(self, seed: int) -> None:
-        """Runs one tile or slab and one step of each network, which builds or loads its engine."""
+        """Runs one tile or slab and one step of each network, which builds or loads its engine.
+
+        The networks build side by side, as far as the memory has room for what each holds while it waits.
+        """
         noise, mask = Noise(seed, self.device), self.masks.fetch(seed).result()
-        # The decoder first: verifying it takes the most memory, and no mask is in the way yet.
-        self.warm_up_decoder(noise, mask.size)
+        decoders: list[Callable[[], None]] = [partial(self._decode_a_tile, noise, mask.size)]
+        if self._mask_generator:
+            decoders.append(partial(self._mask_generator.warm_up, noise, self.job.organ_sizes(seed)))
+        tile_voxels = math.prod(image_tiling(self.job.definition, self.job.settings, mask.size).tile)
+        denoising = denoising_gb(self.job.settings, mask.size)
+        room = 0 if self.job.settings.max_memory or self.job.settings.eager else free_gb(self.device)
+        if room < denoising + needed_gb(self.job.definition, self.job.settings, mask.size, tile_voxels):
+            while decoders:  # first: verifying them takes the most memory, and no mask is in the way yet
+                with self._running():
+                    decoders.pop(0)()
         with self._running():
-            if self._mask_generator:
-                self._mask_generator.warm_up(noise, self.job.organ_sizes(seed))
             # Or a mask would be cut from one of the large blocks that verification left, and hold all of it.
             torch.cuda.empty_cache()
-            self._denoise(self._context_for(mask), noise, steps=1)
+            context = self._context_for(mask)
+            if room >= 2 * denoising:
+                latent = noise.latent(context.latent_shape, image_only=context.labels is None)
+                unet, *controlnet = context.predict.first_calls(latent, self._scheduler.num_train_timesteps - 1)
+                # The longest build starts first. The ControlNet's is last, since it can reuse the UNet's kernels.
+                side_by_side([unet, *decoders, *controlnet])
+            self._denoise(context, noise, steps=1)
             torch.cuda.empty_cache()
 
     def warm_up_decoder(self, noise: Noise, size: tuple[int, ...]) -> None:
         """Decodes one tile or slab of an image of this size, which builds or loads the decoder's engines."""
-        tile = image_tiling(self.job.definition, self.job.settings, size).tile
         with self._running():
-            self._decode(noise.latent((latent_shape(self.job.definition, size)[0], *tile)), size, warm_up=True)
+            self._decode_a_tile(noise, size)
+
+    def _decode_a_tile(self, noise: Noise, size: tuple[int, ...]) -> None:
+        tile = image_tiling(self.job.definition, self.job.settings, size).tile
+        self._decode(noise.latent((latent_shape(self.job.definition, size)[0], *tile)), size, warm_up=True)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -222,7 +248,7 @@ class Sampler:
 
     def _denoise(self, context: _MaskContext, noise: Noise, steps: int) -> torch.Tensor:
         latent = noise.latent(context.latent_shape, image_only=context.labels is None)
-        return denoise(context.predict, self._scheduler, latent, steps, noise.generator)
+        return denoise(context.predict, self._scheduler, latent, steps, noise.generator, self.job.settings.solver)
 
     def _decode(self, latent: torch.Tensor, size: tuple[int, ...], warm_up: bool = False) -> torch.Tensor:
         job, networks = self.job, self.networks

@@ -1,19 +1,22 @@
 """The logits of one window: the mean over its mirrored copies, which go through a network as one batch."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import nn
 
+from monai_trt.api import status
+from monai_trt.process.side_by_side import side_by_side
 from monai_trt.runs.errors import JobError
 
 _CHANNELS = 64  # of a U-Net's widest tensor at full resolution
 _MOST_SLICES = 8
 
 
-@dataclass(frozen=True)
+@dataclass
 class FoldEnsemble:
     """The folds' networks. A window has three axes, so that of a 2D network is a stack of slices."""
 
@@ -23,6 +26,7 @@ class FoldEnsemble:
     mirror_axes: tuple[int, ...]
     device: torch.device
     autocast: bool
+    _is_cold: bool = field(default=True, init=False)
 
     @property
     def batch_limit(self) -> int:
@@ -30,7 +34,7 @@ class FoldEnsemble:
         values = 2**27
         if self.device.type == "cuda":  # TensorRT's tensors have fewer than 2³¹ values
             values = min(torch.cuda.get_device_properties(self.device).total_memory // 16, 2**30)
-        return max(values // (math.prod(self.patch) * max(_CHANNELS, 2 * self.classes)), 1)
+        return max(values // (math.prod(self.patch) * self._widest), 1)
 
     def window(self, depth: int) -> tuple[int, ...]:
         """The size of a window in an image of `depth` slices."""
@@ -47,6 +51,25 @@ class FoldEnsemble:
             for count, network in enumerate(networks[1:], 2):
                 mean = mean.lerp(self._mirrored(network, batch, self.mirror_axes), 1 / count)
         return (mean[0] if len(self.patch) == 3 else mean.transpose(0, 1)).to(window.device)
+
+    def each_logits(self, window: torch.Tensor, groups: Sequence[Sequence[nn.Module]]) -> Iterator[torch.Tensor]:
+        """Yields the `logits` of each group. Folds that have no engine yet get theirs side by side.
+
+        The first goes alone, since the others reuse its graph.
+        """
+        calls = [partial(self.logits, window, group) for group in groups]
+        is_first, self._is_cold = self._is_cold, False
+        yield calls.pop(0)()
+        # Each holds its logits while it waits, and together they may take as much as a call's widest tensor.
+        at_once = self._widest // self.classes if is_first and status(self.networks[0]) else 1
+        for start in range(0, len(calls), at_once):
+            answers = side_by_side(calls[start : start + at_once])
+            while answers:
+                yield answers.pop(0)  # and no longer held here
+
+    @property
+    def _widest(self) -> int:
+        return max(_CHANNELS, 2 * self.classes)
 
     def _mirrored(self, network: nn.Module, batch: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
         if not axes:

@@ -52,7 +52,7 @@ class Sweep:
         for corner, values in self._windows():
             yield from blend.finish(corner[self.axis])
             box = [slice(start, start + side) for start, side in zip(corner, self._window, strict=True)]
-            answers = (self._ensemble.logits(self._image[:, *box], group) for group in self._groups)
+            answers = self._ensemble.each_logits(self._image[:, *box], self._groups)
             if values is not None and values != constant[0]:
                 constant = values, list(answers)
             blend.add(box, answers if values is None else iter(constant[1]))

@@ -49,8 +49,8 @@ def test_two_processes_build_each_plan_once_and_give_the_volumes_of_one(tmp_path
     assert generate("one", *SMALL, "--seed", 6) == 0
     assert generate("eager", *SMALL, "--seed", 6, "--eager") == 0
 
-    # A sample takes 3 steps and 1 tile, and each process warms up with one of each.
-    for run, builds, calls in (("two", 1, [11, 11, 5]), ("one", 0, [4, 4, 2])):
+    # A sample takes 3 steps and 1 tile, and each process warms up with a first call and a step, and a tile.
+    for run, builds, calls in (("two", 1, [13, 13, 5]), ("one", 0, [5, 5, 2])):
         records = report(tmp_path / run)["networks"]
         assert [record["name"] for record in records] == ["controlnet", "diffusion_unet", "autoencoder.decoder"]
         assert [record["engine_calls"] for record in records] == calls

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from monai_trt import status
+from monai_trt import status, uncompile
 from monai_trt.maisi import MaisiError, Sampler, generate
 from monai_trt.maisi import sampler as sampler_module
 from monai_trt.maisi.diffusion.mask_generation import MaskGenerator
 from monai_trt.maisi.job.anatomy_sizes import TABLE, complete_sizes
 from monai_trt.maisi.labels.quality import find_outliers
+from monai_trt.process.side_by_side import side_by_side
 from tests.maisi.tiny import checkpoints, save_checkpoints, torso, write_config, write_mask
 
 
@@ -293,3 +294,36 @@ def test_a_switch_may_be_text(sampler, given, meant):
 def test_a_setting_of_the_wrong_kind_is_refused(sampler, settings, message):
     with pytest.raises(MaisiError, match=message):
         sampler(**settings)
+
+
+@pytest.mark.parametrize(
+    ("free_gb", "cap", "beside"), [(100, None, 4), (8.0006, None, 2), (7, None, 0), (100, 100, 0)], ids=str
+)
+def test_a_warm_up_overlaps_the_builds_that_have_room(sampler, monkeypatch, free_gb, cap, beside):
+    groups, model = [], sampler(anatomy_size={"liver": 0.5}, mask_steps=2, max_memory=cap, eager=False)
+    uncompile(model.networks).controlnet.orig_forward = model.networks.controlnet.forward
+    monkeypatch.setattr(sampler_module, "free_gb", lambda _: free_gb)
+    monkeypatch.setattr(sampler_module, "denoising_gb", lambda *_: 4)
+    monkeypatch.setattr(sampler_module, "side_by_side", lambda jobs: groups.append(side_by_side(jobs)))
+    monkeypatch.setattr(model.networks, "_plans", None)
+    model.warm_up(0)
+    assert sum(map(len, groups)) == beside
+
+
+def test_a_solver_is_checked_and_makes_other_volumes(sampler, tmp_path):
+    with pytest.raises(MaisiError, match="--solver takes euler or multistep, not 'heun'"):
+        sampler(solver="heun")
+    with pytest.raises(MaisiError, match="is no rectified flow"):
+        sampler(solver="multistep", model=write_config(tmp_path / "ddpm.json", "ddpm"))
+    generate(sampler(), tmp_path / "out")
+    assert generate(sampler(solver="euler"), tmp_path / "out")["samples"][0]["skipped"]
+    with pytest.raises(MaisiError, match="other settings"):
+        generate(sampler(solver="multistep"), tmp_path / "out")
+    assert not np.array_equal(sampler(solver="multistep").sample().image, sampler().sample().image)
+
+
+def test_weights_from_files_are_not_drawn_first(trained, monkeypatch):
+    drawn, uniform = [], torch.Tensor.uniform_
+    monkeypatch.setattr(torch.Tensor, "uniform_", lambda *args, **kwargs: drawn.append(1) or uniform(*args, **kwargs))
+    assert trained().networks.origin == "files" and not drawn
+    assert trained(weights=None).networks.origin == "random" and drawn

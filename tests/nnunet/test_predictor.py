@@ -15,9 +15,10 @@ from nnunetv2.utilities.label_handling import label_handling
 
 from monai_trt import status
 from monai_trt.bench.nnunet.models import make_plans
-from monai_trt.nnunet import resampling, windows
+from monai_trt.nnunet import ensemble, resampling, windows
 from monai_trt.nnunet.ensemble import FoldEnsemble
 from monai_trt.nnunet.predictor import Predictor
+from monai_trt.process.side_by_side import side_by_side
 from tests.helpers import DEVICE
 from tests.nnunet.samples import AFFINE, CPU, REGIONS, assert_labels, model, read, run_nnunet, save_case, voxels
 
@@ -193,10 +194,11 @@ def test_any_layout_and_type_of_voxels(tmp_path):
 
 
 @pytest.mark.parametrize("patch", [(8, 12, 8), (12, 8)][: 1 if DEVICE == CPU else 2])
-def test_folds_share_one_export_and_their_engines_are_kept(tmp_path, patch):
-    folder = model(tmp_path, (0, 1), patch=patch)
+def test_folds_share_one_export_and_their_engines_are_kept(tmp_path, patch, monkeypatch):
+    folder, at_once = model(tmp_path, (0, 1, 2), patch=patch), []
+    monkeypatch.setattr(ensemble, "side_by_side", lambda jobs: at_once.append(len(jobs)) or side_by_side(jobs))
     expected = Predictor(folder, eager=True, device=CPU).segment(voxels(), AFFINE).labels.numpy()
-    for builds, refits in ([1, 1], [0, 1]), ([0, 0], [0, 0]):
+    for builds, refits in ([1, 1, 1], [0, 1, 1]), ([0, 0, 0], [0, 0, 0]):
         predictor = Predictor(folder)
         assert_labels(
             predictor.segment(voxels(), AFFINE).labels.cpu().numpy(), expected, 3e-4 if DEVICE == CPU else 2e-2
@@ -204,4 +206,5 @@ def test_folds_share_one_export_and_their_engines_are_kept(tmp_path, patch):
         records = status(predictor.networks)
         assert [[record.builds for record in records], [record.refits for record in records]] == [builds, refits]
         assert all(record.engine_calls and not record.fallback_calls for record in records)
-    assert len(list(folder.glob("engines/*.*.plan"))) == 2
+    assert len(list(folder.glob("engines/*.*.plan"))) == 3
+    assert at_once.count(2) == 2  # the further folds, in the first window of each predictor that has engines

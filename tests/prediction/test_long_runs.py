@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 import weakref
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from monai_trt import predict
+from monai_trt.builder.loader import Loader
 from monai_trt.prediction import scheduling
 from monai_trt.prediction.bundle import saving
 from monai_trt.prediction.bundle.model import BundleModel
@@ -104,6 +106,20 @@ def test_a_terminal_gets_a_bar_with_the_time_left(run, monkeypatch):
     monkeypatch.setattr(scheduling, "shows_progress", lambda: True)
     monkeypatch.setattr(scheduling, "tqdm", partial(scheduling.tqdm, mininterval=0))
     assert re.search(r"2/3 \[\d\d:\d\d<\d\d:\d\d", run().err)
+
+
+def test_further_scans_are_read_during_the_first_build(run, monkeypatch):
+    read, build, is_read, seen = BundleModel.read, Loader.build, threading.Semaphore(0), []
+
+    def build_once_all_are_read(*args, **kwargs):
+        seen.extend(is_read.acquire(timeout=60) for _ in "abc"[len(seen) :])
+        return build(*args, **kwargs)
+
+    monkeypatch.setattr(scheduling, "usable_cores", lambda: 4)
+    monkeypatch.setattr(BundleModel, "read", lambda *args: (read(*args), is_read.release())[0])
+    monkeypatch.setattr(Loader, "build", build_once_all_are_read)
+    predict(".", "in", "out")
+    assert seen == [True] * 3 and made() == "abc"
 
 
 def test_files_of_others_and_corrected_results_are_never_replaced(run):

@@ -1,11 +1,10 @@
 """What the networks are told about an image, and the prediction that they make from it at each step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
-from torch import nn
 
 from monai_trt.maisi.diffusion.steps import working_dtype
 from monai_trt.maisi.labels.anatomy import LABELS, LUNG_LOBES, REGIONS, ids, relabel
@@ -43,6 +42,10 @@ class Condition:
             geometry={name: row[None].to(device, working_dtype(device)) * 100 for name, row in rows.items()},
         )
 
+    def inputs(self, latent: torch.Tensor, timesteps: torch.Tensor) -> dict[str, Any]:
+        """The arguments that the ControlNet and the UNet share."""
+        return {"x": latent, "timesteps": timesteps, "class_labels": self.class_labels}
+
     def neutral(self, labels: torch.Tensor | None) -> Self:
         """The condition that guidance steers away from: no modality, and the same body without its tumours."""
         mask = self.mask
@@ -70,10 +73,22 @@ class Predictor:
         neutral = self._predict(networks.second_controlnet(), self.neutral, latent, timesteps)
         return neutral + self.guidance * (wanted - neutral)
 
+    def first_calls(self, latent: torch.Tensor, timestep: float) -> list[Callable[[], None]]:
+        """A call of the hooked UNet, and one of the hooked ControlNet if there is one. Neither needs the other."""
+        timesteps, controlnet = torch.full((1,), float(timestep), device=latent.device), self.networks.controlnet
+
+        def call_unet() -> None:
+            self._predict(controlnet and controlnet.orig_forward, self.condition, latent, timesteps)
+
+        def call_controlnet() -> None:
+            controlnet(**self.condition.inputs(latent, timesteps), controlnet_cond=self.condition.mask)
+
+        return [call_unet, call_controlnet] if controlnet else [call_unet]
+
     def _predict(
-        self, controlnet: nn.Module | None, condition: Condition, latent: torch.Tensor, timesteps: torch.Tensor
+        self, controlnet: Callable[..., Any] | None, condition: Condition, latent: torch.Tensor, timesteps: torch.Tensor
     ) -> torch.Tensor:
-        inputs = {"x": latent, "timesteps": timesteps, "class_labels": condition.class_labels}
+        inputs = condition.inputs(latent, timesteps)
         if controlnet is not None:
             down, middle = controlnet(**inputs, controlnet_cond=condition.mask)
             inputs |= {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}

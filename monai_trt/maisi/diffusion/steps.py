@@ -48,17 +48,42 @@ def denoise(
     latent: torch.Tensor,
     steps: int,
     generator: torch.Generator,
+    solver: str = "euler",
 ) -> torch.Tensor:
-    """Returns the latent after `steps` of the scheduler. Timesteps stay on the host, so no step waits for the GPU."""
+    """Returns the latent after `steps` of the scheduler. Timesteps stay on the host, so no step waits for the GPU.
+
+    The `solver` "multistep" is for rectified flow, and takes the place of the scheduler's own step.
+    """
     flows = isinstance(scheduler, RFlowScheduler)
     # The flow's timesteps are rounded to fp16. Given tensors, as by NVIDIA's scripts, they round as they do there.
     sizes = {"input_img_size_numel": torch.tensor(latent.shape[2:].numel())} if flows else {}
     scheduler.set_timesteps(steps, **sizes)
     times = pairwise([*scheduler.timesteps, 0])
+    multistep = _AdamsBashforth() if solver == "multistep" else None
 
     for now, then in tqdm(times, desc="denoising", total=steps, leave=False, disable=not shows_progress()):
         prediction = predict(latent, torch.full((1,), float(now), device=latent.device))
-        extra = {"next_timestep": then} if flows else {"generator": generator}
-        # A latent whose dtype drifted would ask for a second engine.
-        latent = scheduler.step(prediction, now, latent, **extra)[0].to(latent.dtype)
+        if multistep:
+            stepped = multistep.step(latent, prediction, (float(now) - float(then)) / scheduler.num_train_timesteps)
+        else:
+            extra = {"next_timestep": then} if flows else {"generator": generator}
+            stepped = scheduler.step(prediction, now, latent, **extra)[0]
+        latent = stepped.to(latent.dtype)  # one whose dtype drifted would ask for a second engine
     return latent
+
+
+class _AdamsBashforth:
+    """The two-step method, for steps of any length. It is of second order, with one velocity for each step."""
+
+    def __init__(self) -> None:
+        self._last: tuple[torch.Tensor, float] | None = None
+
+    def step(self, latent: torch.Tensor, velocity: torch.Tensor, length: float) -> torch.Tensor:
+        """Moves with the velocity that the last two give for the middle of this step. The first step is Euler's."""
+        middle = velocity = velocity.float()
+        if self._last:
+            earlier, last_length = self._last
+            middle = velocity.lerp(earlier, -length / (2 * last_length))
+        if length:  # in fp16, two of very many timesteps may be equal
+            self._last = velocity, length
+        return torch.add(latent, middle, alpha=length)

@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from monai_trt.maisi.definitions import MODELS, Definition, argument, check_fit, read_definition
+from monai_trt.maisi.definitions import MODELS, Definition, argument, check_fit, class_of, read_definition
 from monai_trt.maisi.errors import MaisiError, check_range, look_up
 from monai_trt.maisi.job.anatomy_sizes import check_sizes, complete_sizes, drawn_sizes
 from monai_trt.maisi.job.modality import Modality, check_trained_on
 from monai_trt.maisi.job.settings import Settings, read_settings
 from monai_trt.maisi.job.sizes import check_mask_latent, check_size, check_spacing, format_size
 from monai_trt.maisi.labels.anatomy import REGIONS, label_id
+from monai_trt.maisi.schedulers import RFlowScheduler
 from monai_trt.options import user_cache
+from monai_trt.values import brief
 
 _MASK_PARTS = ("diffusion_def", "autoencoder_def", "noise_scheduler", "latent_shape")
 _RETRIES = 2
@@ -52,6 +54,7 @@ def make_job(asked: dict[str, Any]) -> Job:
     _check_sources(settings, definition)
     check_fit(definition, takes_mask=not settings.image_only, makes_mask=bool(settings.anatomy_size))
     _check_numbers(settings, definition)
+    _check_solver(settings, definition)
 
     classes = argument(definition, "diffusion_unet_def", "num_class_embeds")
     takes_region = bool(argument(definition, "diffusion_unet_def", "include_top_region_index_input"))
@@ -74,6 +77,7 @@ def make_job(asked: dict[str, Any]) -> Job:
 def _with_defaults(settings: Settings, definition: Definition) -> Settings:
     defaults = {
         "dtype": Settings.dtype,
+        "solver": Settings.solver,
         "steps": definition["num_inference_steps"],
         "modality": definition.get("modality", "ct"),
         "guidance": float(definition.get("cfg_guidance_scale", 0)),
@@ -135,6 +139,13 @@ def _check_numbers(settings: Settings, definition: Definition) -> None:
         raise MaisiError(f"--tile must be positive, not {format_size(settings.tile)}")
     if settings.spacing:
         check_spacing(settings.spacing)
+
+
+def _check_solver(settings: Settings, definition: Definition) -> None:
+    if settings.solver not in ("euler", "multistep"):
+        raise MaisiError(f"--solver takes euler or multistep, not {brief(settings.solver)}")
+    if settings.solver == "multistep" and not issubclass(class_of(definition, "noise_scheduler"), RFlowScheduler):
+        raise MaisiError(f"{settings.model} is no rectified flow: leave out --solver, or use --model rflow")
 
 
 def _modality(settings: Settings, definition: Definition, classes: int | None) -> Modality:

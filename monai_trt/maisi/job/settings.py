@@ -46,6 +46,7 @@ class Settings:
     region: Sequence[str] | None = None
     guidance: float | None = None
     steps: int | None = None
+    solver: str = "euler"
     mask_steps: int | None = None
     retries: int | None = None
     dtype: str = "float32"

@@ -1,6 +1,7 @@
 """MAISI's networks, made from a model's definition."""
 
 import copy
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiDecode
 from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
 from monai.networks.nets.controlnet import ControlNetConditioningEmbedding
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from monai_trt import trt_compile
 from monai_trt.maisi.definitions import MODELS, Definition, check_counts, instantiate, read_definition
@@ -75,8 +77,9 @@ class Networks(nn.Module):
         if job.settings.model == "demo":
             advice = "demo has its own weights: leave out --weights, or give the --model that yours are for"
         files = job.weights and {name: find_checkpoint(job.weights, file, advice) for name, file in names.items()}
+        seed = 0 if self.origin == "random" else None
         for name in _ITEMS:
-            setattr(self, name, _build(job.definition, name, device) if name in names else None)
+            setattr(self, name, _build(job.definition, name, device, seed) if name in names else None)
 
         if files:
             self._load(files)
@@ -152,7 +155,8 @@ def _origin(job: Job) -> str:
     )
 
 
-def _build(definition: Definition, name: str, device: torch.device, seed: int = 0, **overrides: Any) -> Any:
+def _build(definition: Definition, name: str, device: torch.device, seed: int | None, **overrides: Any) -> Any:
+    """Without a `seed`, the weights are left undefined, for a checkpoint to fill."""
     key = f"{_ITEMS.get(name)}_def"
     if key not in definition:
         names = [known for known, item in _ITEMS.items() if f"{item}_def" in definition]
@@ -162,10 +166,22 @@ def _build(definition: Definition, name: str, device: torch.device, seed: int = 
         overrides = {option: False for option in _CUDA_ONLY if option in definition[key]} | overrides
 
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        network = instantiate(definition, key, **overrides)
-        _randomise_weights(network)
+        torch.default_generator.manual_seed(seed or 0)
+        with _WithoutInitialisation() if seed is None else nullcontext():
+            network = instantiate(definition, key, **overrides)
+        if seed is not None:
+            _randomise_weights(network)
     return network.eval().to(device)
+
+
+class _WithoutInitialisation(TorchFunctionMode):
+    """Skips the random initialisation of parameters, which takes seconds for the published networks."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (nn.init.kaiming_uniform_, nn.init.uniform_) and isinstance(kwargs.get("tensor"), nn.Parameter):
+            return kwargs["tensor"]
+        return func(*args, **kwargs)
 
 
 @torch.no_grad()

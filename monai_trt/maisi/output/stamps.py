@@ -30,7 +30,7 @@ _INDIRECT = (
     "max_memory",
 )
 # These are newer than format 1, so the stamp leaves them out while they have their defaults.
-_LATER = ("seamless", "augment", "dtype")
+_LATER = ("seamless", "augment", "dtype", "solver")
 
 
 class Recipe:

@@ -78,3 +78,16 @@ def test_a_tumour_becomes_the_organ_around_it():
     sick[6:9, 6:9, 3:5], sick[6:8, 6:8, 10:12] = 26, 23
     healthy[10:14, 2:14, -1] = sick[10:14, 2:14, -1] = 200
     assert torch.equal(without_tumours(sick), healthy)
+
+
+def test_multistep_is_of_second_order_on_a_flow_with_a_known_end():
+    def error(solver, steps):
+        def predict(latent, timesteps):  # dx/ds = 2sx in s = 1 - t/1000, so x ends at e times its start
+            return 2 * (1 - timesteps / 1000) * latent
+
+        latent = denoise(predict, scheduler("rflow"), torch.ones(1, 1, 64, 64, 64), steps, torch.Generator(), solver)
+        return abs(latent.mean().item() - torch.e)
+
+    assert 3.3 < error("multistep", 20) / error("multistep", 40) < 4.5
+    assert error("multistep", 10) < error("euler", 30)
+    assert error("multistep", 1000) < 1e-4  # where some timesteps are equal
