@@ -53,7 +53,7 @@ class Result:
 @torch.no_grad()
 def compare_runners(name: str, runners: Sequence[str], setting: Setting, folder: Path) -> Generator[Any, None, None]:
     """A `Job` that prepares the runners on one workload, and then yields their results."""
-    use_caches_in(folder)
+    os.environ.update(caches_in(folder))
     work = make_workload(name, setting)
     results = [Result(name, runner) for runner in runners]
     torch.backends.cudnn.benchmark = set(runners) <= set(IN_PYTORCH)
@@ -81,9 +81,10 @@ def warm_start(name: str, setting: Setting, folder: Path) -> Generator[Any, None
     yield {"warm_s": seconds, "guards_ms": guards[0], "loaded_guards_ms": guards[1], "layers": layers}
 
 
-def use_caches_in(folder: Path) -> None:
-    """Moves this process's caches into `folder`, so that a cold start finds nothing of an earlier run."""
-    os.environ.update(XDG_CACHE_HOME=str(folder / "cache"), TRITON_CACHE_DIR=str(folder / "triton"))
+def caches_in(folder: Path) -> dict[str, str]:
+    """The environment variables that move all caches into `folder`, so that a cold start finds nothing."""
+    names = {"XDG_CACHE_HOME": "cache", "TRITON_CACHE_DIR": "triton", "CUDA_CACHE_PATH": "cuda"}
+    return {variable: str(folder / name) for variable, name in names.items()}
 
 
 def _extra_seconds(slower: Run, faster: Run, setting: Setting) -> float:
@@ -191,7 +192,7 @@ def seconds_of(run: Run, setting: Setting) -> float:
 @torch.no_grad()
 def refits(name: str, setting: Setting, folder: Path) -> Generator[Any, None, None]:
     """A `Job` that times new weights for a kept graph, side by side with other workloads as cold starts are."""
-    use_caches_in(folder)
+    os.environ.update(caches_in(folder))
     work = make_workload(name, setting)
     network, timed = work.network, partial(seconds_of, setting=setting)
     first, second = folds = [_trained_on(network, seed) for seed in (1, 2)]

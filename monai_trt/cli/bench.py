@@ -22,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--volumes", nargs="+", metavar="SIZE", help="whole MAISI volumes instead, such as 256 or 512x512x768")
     add("--bundles", nargs="+", metavar="NAME", help="whole scans instead, with predict: spleen or wholeBody")
     add("--nnunet", nargs="*", metavar="NAME", help="whole scans beside nnU-Net, such as one-fold (default: all)")
+    add("--first-calls", nargs="*", metavar="NAME", help="first calls with empty caches, of workloads or a volume")
+    add("--sizes", nargs="*", metavar="NAME", help="scans of many sizes: segresnet, nnunet or densenet (default: all)")
     add("--scans", type=int, nargs="+", metavar="N", help="the whole scans of each run (default for bundles: 20)")
     add("--baseline", type=int, metavar="N", help="those that the peer runs; 0 is none (default for bundles: 4)")
     add("--scan-size", metavar="SIZE", help="of whole scans, in voxels (default: 512x512x300)")
@@ -40,6 +42,8 @@ def run(args: argparse.Namespace) -> None:
     from monai_trt.bench.suite import run_benchmark
     from monai_trt.bench.workloads import QUICK, WORKLOADS
 
+    if args.first_calls is not None or args.sizes is not None:
+        return _measure_waiting(args)
     if (
         args.bundles
         or args.nnunet is not None
@@ -123,6 +127,34 @@ def _measure_volumes(sizes: list[str], setting: Any, compiles: bool) -> list[Any
     except MaisiError as error:
         raise CommandError(f"--volumes: {error}") from error
     return results
+
+
+def _measure_waiting(args: argparse.Namespace) -> None:
+    from monai_trt.bench import waiting
+    from monai_trt.bench.report import environment
+    from monai_trt.bench.workloads import QUICK, SAME_FOR_PEERS, WORKLOADS
+
+    given = [name for name, value in vars(args).items() if value is not None and value is not False]
+    if wrong := [name for name in given if name not in ("first_calls", "sizes", "quick", "json", "run", "rest")]:
+        flag = wrong[0].replace("_", "-")
+        raise CommandError(f"--first-calls and --sizes take only --quick and --json, not --{flag}")
+    _check(args, [])
+    usual = [*(QUICK if args.quick else (name for name in WORKLOADS if name not in SAME_FOR_PEERS)), waiting.VOLUME]
+    first = _chosen(
+        "workload", usual if args.first_calls == [] else args.first_calls or (), [*WORKLOADS, waiting.VOLUME]
+    )
+    sized = _chosen("workload", waiting.LENGTHS if args.sizes == [] else args.sizes or (), waiting.LENGTHS)
+    setting = _setting(args)
+    if first_calls := [waiting.measure_first_call(name, setting) for name in first]:
+        print(waiting.first_call_table(first_calls), end="\n\n", flush=True)
+    if sizes := [waiting.measure_sizes(name, setting) for name in sized]:
+        print(waiting.sizes_table(sizes))
+    if args.json:
+        document = {"environment": environment(setting), "quick": args.quick}
+        measured = {"first_calls": list(map(asdict, first_calls)), "sizes": list(map(asdict, sizes))}
+        args.json.write_text(json.dumps(document | measured, indent=2) + "\n")
+    if any(result.reason for result in first_calls) or any(result.reason for result in sizes):
+        raise CommandError("not all could be measured, for the reasons above")
 
 
 def _measure_scans(args: argparse.Namespace) -> None:
