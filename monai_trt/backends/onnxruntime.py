@@ -19,6 +19,7 @@ from monai_trt.graph.onnxruntime_fixes import with_fixes
 from monai_trt.graph.rewrites import PLAIN
 from monai_trt.options import Profile
 from monai_trt.plan.target import SAFE_OPSET, Target
+from monai_trt.process.exclusive import released
 from monai_trt.process.forks import after_fork
 from monai_trt.reporting import Log
 
@@ -64,6 +65,7 @@ class OnnxRuntime:
                 archive.write(file, file.name)
         return plan.getvalue()
 
+    @released()
     def load(self, plan: bytes, runtime_cache: bytes | None, cuda_graph: bool) -> "Session":
         if not plan.startswith(b"PK"):
             return Session(plan)

@@ -1,7 +1,6 @@
 """From a call to a new, verified plan: export unless a graph was kept, and try the candidates until one passes."""
 
 import math
-import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -76,15 +75,12 @@ class Builder:
 
         With `miss`, the asked engine exists and has missed this call, so only repairs are tried.
         """
-        started = time.monotonic()
         candidates = self._candidates(call, probed, kept, miss is not None)
         attempt = partial(self._try, call, reference, kept.runtime_cache if kept else None, miss is not None)
         runner, candidate = self._first_to_pass(candidates, attempt, miss)
         manifest = runner.plan.manifest
         if manifest.precision != self._precision:
             self.log.warning(f"{self._precision} {candidates.why_finer}, so this engine runs in {manifest.precision}.")
-        checked = "not verified" if manifest.error is None else f"error {manifest.error:.1e}"
-        self.log.info(f"Plan ready after {time.monotonic() - started:.1f} s, {checked}")
         if reference is None:
             runner = runner.with_manifest(scales=manifest.scales.after_pass(scales_of(call)))
         elif kept and kept.record.precision == candidate.precision and kept.record.manifest.speedup:
@@ -237,7 +233,8 @@ class Builder:
     ) -> Runner:
         plan = assemble(candidate, call, self.backend, self.options, self.log)
         assert isinstance(plan.data, bytes)
-        self.log.info("Loading the plan" + (" and comparing it with PyTorch" if reference else ""))
+        self.log.info(activity := "Loading the plan" + (" and comparing it with PyTorch" if reference else ""))
+        self.log.progress(activity)
         runner = Runner.load(plan, self.backend.load, plan.data, runtime_cache, self.options.use_cuda_graph)
         try:
             return verified(runner, call, self.eager, reference, may_be_coarse) if reference else runner

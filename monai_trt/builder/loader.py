@@ -14,7 +14,6 @@ from monai_trt.backends import Backend, choose_backend
 from monai_trt.backends.driver import unusable_gpu
 from monai_trt.builder.builder import Builder
 from monai_trt.builder.cache_miss import CacheMiss, key_digests
-from monai_trt.builder.exclusive import exclusive
 from monai_trt.builder.job import BuildJob, BuildResult
 from monai_trt.builder.reference import EagerReference
 from monai_trt.builder.verify import compare_outputs, verified
@@ -38,6 +37,8 @@ from monai_trt.options import Options
 from monai_trt.plan.interface import Interface
 from monai_trt.plan.manifest import Manifest
 from monai_trt.plan.plan import Plan
+from monai_trt.process.exclusive import exclusive
+from monai_trt.process.progress import shown
 from monai_trt.reporting import Log, Status
 from monai_trt.runtime.runner import Runner
 from monai_trt.torch_internals import is_out_of_memory
@@ -82,8 +83,9 @@ class Loader:
         """
         if not self.options.build:  # before the locks, which another's build may hold
             raise CacheMiss(call, inventory, self.options, self._environment(call)).error(self.store)
-        with exclusive(), self.store.locked() as folder:
+        with shown(self.log) as progress, exclusive(), self.store.locked() as folder:
             if {plan.data for plan in self.stored(call, inventory)} - {plan.data for plan in tried}:
+                progress.stop()
                 raise Changed  # it was built while we waited
             kept = None if anew else self._kept(call, inventory)
             try:
@@ -102,6 +104,7 @@ class Loader:
             # A repair for one input's scale would slow the engines of all later weights.
             if folder and not miss and not (kept and is_refit and kept.record.precision == graph.record.precision):
                 Graphs(self.store).save(folder, self._graph_prefix(call, inventory), graph)
+            progress.ready(runner.plan.manifest.speedup, runner.plan.manifest.error)
         self.status.builds += 1
         self.status.refits += is_refit
         self._note(runner.plan)

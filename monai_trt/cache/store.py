@@ -21,6 +21,7 @@ from monai_trt.errors import CacheError
 from monai_trt.options import user_cache
 from monai_trt.plan.manifest import Manifest
 from monai_trt.plan.reference import write_reference
+from monai_trt.process.exclusive import released
 
 FORMAT = 1
 MAX_PLANS = 32
@@ -133,18 +134,22 @@ class Store:
     def locked(self, wait: bool = True) -> Iterator[Path | None]:
         """Locks the first folder that can be written, and gives it. The lock ends with its process."""
         for folder in self.folders:
-            lock = filelock.FileLock(folder / f"{self.name}.plan.lock", timeout=-1 if wait else 0)
+            lock = filelock.FileLock(folder / f"{self.name}.plan.lock")
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 if not os.access(folder, os.W_OK):
                     continue
                 tempfile.TemporaryFile(dir=folder).close()  # where this fails, filelock may retry for ever
-                lock.acquire()
+                lock.acquire(timeout=0)
             except filelock.Timeout:
-                break
+                if not wait:
+                    break
             except (OSError, NotImplementedError):
                 continue
             try:
+                if not lock.is_locked:
+                    with released():  # its holder may be a thread that needs the turn to finish
+                        lock.acquire()
                 yield folder
             finally:
                 lock.release()

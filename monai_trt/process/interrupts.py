@@ -22,8 +22,22 @@ def deferred_in_imports() -> AbstractContextManager[None]:
     return _guarded(None)
 
 
+class _Thread(threading.local):
+    stop: threading.Event | None = None
+
+
+_thread = _Thread()
+
+
+def interrupt_on(stop: threading.Event) -> None:
+    """For a thread of ours, which gets no signals. Once `stop` is set, its safe points raise KeyboardInterrupt."""
+    _thread.stop = stop
+
+
 def deliver() -> None:
     """Runs the program's own handler, which usually raises KeyboardInterrupt, if a Ctrl-C is waiting."""
+    if _thread.stop and _thread.stop.is_set():
+        raise KeyboardInterrupt
     if _is_main_thread() and isinstance(gate := signal.getsignal(signal.SIGINT), _Gate):
         gate.deliver()
 
@@ -63,7 +77,8 @@ class _Gate:
 @contextmanager
 def _guarded(safe_points: Container[CodeType] | None) -> Iterator[None]:
     handler = signal.getsignal(signal.SIGINT)
-    if not _is_main_thread() or not callable(handler):  # no exception will come
+    if not _is_main_thread() or not callable(handler):  # no signal will come
+        deliver()
         yield
         return
     gate = handler if isinstance(handler, _Gate) else _Gate(handler)

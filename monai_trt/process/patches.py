@@ -7,20 +7,38 @@ from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
+from monai_trt.process.locks import Lock
+
+_lock = Lock()
+_open: set[object] = set()  # the blocks that have not ended
+_patches: dict[tuple[int, str], list[tuple[object, Any, bool, Any]]] = {}  # of each attribute, from the oldest
+
 
 @contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Replaces an attribute for all threads, within the block. What somebody else puts there meanwhile stays.
 
+    Blocks of several threads may end in any order. One that ends under a later one is undone with that.
     Raises AttributeError if `owner` has no such attribute, so that a change in a library is noticed.
     """
-    is_own, before = name in vars(owner), vars(owner).get(name, getattr(owner, name))
+    place, block = (id(owner), name), object()
     try:
-        setattr(owner, name, value)
+        with _lock:
+            before = name in vars(owner), vars(owner).get(name, getattr(owner, name))
+            _open.add(block)
+            _patches.setdefault(place, []).append((block, value, *before))
+            setattr(owner, name, value)
         yield
     finally:
-        if vars(owner).get(name) is value:
-            setattr(owner, name, before) if is_own else delattr(owner, name)
+        with _lock:
+            _open.discard(block)
+            patches = _patches.pop(place, [])
+            while patches and patches[-1][0] not in _open:
+                _, ours, was_own, theirs = patches.pop()
+                if vars(owner).get(name) is ours:
+                    setattr(owner, name, theirs) if was_own else delattr(owner, name)
+            if patches:
+                _patches[place] = patches
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from types import FrameType
 _SERVICES = (
     "IPython.core.history",
     "ipykernel.",
+    "monai_trt.process.progress",
     "multiprocessing.queues",
     "torch.utils.data._utils.pin_memory",
     "tqdm.",

@@ -13,7 +13,6 @@ import torch
 from monai_trt.backends import Backend, choose_backend
 from monai_trt.backends.onnxruntime import OnnxRuntime
 from monai_trt.builder.builder import Builder
-from monai_trt.builder.exclusive import exclusive
 from monai_trt.builder.loader import Loader
 from monai_trt.builder.reference import EagerReference
 from monai_trt.builder.verify import is_nonconstant
@@ -28,6 +27,8 @@ from monai_trt.guards.snapshot import Changed, Inventory
 from monai_trt.model.eager import bypass_hooks
 from monai_trt.options import Options
 from monai_trt.plan.interface import regrouped
+from monai_trt.process.exclusive import exclusive
+from monai_trt.process.progress import shown
 from monai_trt.runtime.runner import Runner, scales_of
 from monai_trt.shipping.coverage import most_general, require_whole_range
 from monai_trt.torch_internals import FORWARD_HOOKS
@@ -38,8 +39,10 @@ def save_call(loader: Loader, path: Path, args: tuple[Any, ...], kwargs: dict[st
     if path.suffix not in (".onnx", ".engine"):
         raise OptionError(f"{path.name!r} has an unknown suffix. Name a file that ends in .onnx or .engine.")
     try:
-        with torch.no_grad(), exclusive(), bypass_hooks():
+        with shown(loader.log) as progress, torch.no_grad(), exclusive(), bypass_hooks():
+            loader.log.progress(f"Exporting {type(loader.module).__name__}")
             runner = _built(loader, _call(loader, args, kwargs), path)
+            progress.ready(None, runner.plan.manifest.error)
     except NeedsPyTorch as cause:
         raise ExportError(f"{type(loader.module).__name__} cannot be saved. {cause}") from None
     except Changed:

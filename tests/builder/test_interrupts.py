@@ -16,9 +16,9 @@ import torch
 from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from monai_trt.builder.exclusive import exclusive
 from monai_trt.model.eager import is_bypassed
 from monai_trt.process import interrupts
+from monai_trt.process.exclusive import exclusive
 from monai_trt.torch_internals import Internal, is_transformed
 from tests.builder.moments import at_each_moment
 from tests.helpers import Net, check, rand, record

@@ -1,5 +1,6 @@
 """TensorRT 10, 11 and RTX, through polygraphy. No other package of ours imports them."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from monai_trt.kernels import gpu, nvrtc, partition, triton_compiler
 from monai_trt.kernels.nodes import NoCompiler
 from monai_trt.options import Profile
 from monai_trt.plan.target import SAFE_OPSET, Target
+from monai_trt.process.exclusive import released
 from monai_trt.reporting import Log
 from monai_trt.runtime.cuda.device import has_driver_bindings, on_device
 from monai_trt.runtime.cuda.engine import CudaEngine
@@ -91,12 +93,14 @@ class TensorRT:
         torch.cuda.empty_cache()  # the builder cannot use what torch has reserved
         on_hopper = self._kernels == "auto" and self._architecture() == gpu.HOPPER
         build = partial(build_engine, precision=precision, build_args=build_args, log=log)
-        with on_device(self._device), building(), workers(self._device) as threads:
+        beside_others = released() if IS_RTX else nullcontext()  # classic TensorRT times its tactics as it builds
+        with on_device(self._device), building(), beside_others, workers(self._device) as threads:
             timer = GpuLayerTimer(self._device, precision, self.environment(), threads, log)
             fused = partition.with_kernels(model, on_hopper, timer, log)
             torch.cuda.empty_cache()
             return build_steps(model, fused, profiles, lambda part, ranges: build(part, profiles=ranges), threads, log)
 
+    @released()
     def load(self, plan: bytes, runtime_cache: bytes | None, cuda_graph: bool) -> Engine:
         with on_device(self._device), workers(self._device) as threads:
             if torch.cuda.mem_get_info()[0] < 2 * len(plan) + 2**30:  # TensorRT allocates the weights itself

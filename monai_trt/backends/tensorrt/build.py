@@ -27,6 +27,7 @@ from monai_trt.graph.full_precision import emulate_fp32
 from monai_trt.kernels.partition.layout import is_channels_last, with_transposed_edges
 from monai_trt.options import Profile
 from monai_trt.process import interrupts
+from monai_trt.process.patches import do_nothing, patched
 from monai_trt.process.silence import silence_this_thread, silenced
 from monai_trt.reporting import Log
 from monai_trt.runtime.cuda.device import on_device
@@ -53,7 +54,7 @@ _MOST_THREADS = 16
 @contextmanager
 def building() -> Iterator[None]:
     """A context around any number of builds, which silences polygraphy and puts off captures of CUDA graphs."""
-    with no_capture, silenced(), G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):  # polygraphy calls what RTX has deprecated
+    with no_capture(), silenced(), patched(G_LOGGER, "log", do_nothing):  # polygraphy calls what RTX has deprecated
         require_start(trt.Builder)
         yield
 

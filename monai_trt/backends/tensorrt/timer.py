@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -22,6 +22,7 @@ from monai_trt.graph.matching import constant, is_a, samples, shape_of
 from monai_trt.kernels.choice import outline, report
 from monai_trt.kernels.nodes import can_be_channels_last
 from monai_trt.kernels.partition.layout import set_channels_last
+from monai_trt.process.exclusive import exclusive
 from monai_trt.reporting import Log
 from monai_trt.runtime.cuda import chain, launch
 from monai_trt.runtime.cuda.device import on_device
@@ -63,8 +64,12 @@ class GpuLayerTimer:
 
     @cached_property
     def _units(self) -> list[float]:
-        with self._turn, on_device(self.device):
+        with self._alone(), on_device(self.device):
             return self._times("units", partial(unit_seconds, self.device))
+
+    def _alone(self) -> AbstractContextManager[object]:
+        """Another build's trace would delay our launches. With classic TensorRT, this build has kept its turn."""
+        return exclusive() if IS_RTX else self._turn
 
     def _remembered(self, key: object, measure: Callable[[], float]) -> float:
         """Returns the cached time or measures it. A failure gives infinity, and is not cached."""
@@ -86,7 +91,7 @@ class GpuLayerTimer:
         shapes = {str(value.name): tuple(shape_of(value)) for value in inputs}
         with nullcontext() if IS_RTX else self._turn:  # classic TensorRT times its tactics as it builds
             step = load_step(build(), RuntimeCache(None), self.device)
-        with self._turn, on_device(self.device):
+        with self._alone(), on_device(self.device):
             return step_seconds(step, [shapes[name] for name in step.inputs], self.device)
 
 

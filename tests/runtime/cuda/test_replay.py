@@ -172,7 +172,7 @@ def test_a_capture_is_put_off_while_it_could_harm_another_thread(events, other, 
         finish.wait(60)
 
     def build():
-        with exclusion.no_capture:
+        with exclusion.no_capture():
             pause()
 
     steps = Replay(lambda scratch, stream: events.append("c" if stream == RECORDING else "1"), lambda _: True)

@@ -13,7 +13,8 @@ from monai_trt.process.patches import patched
 from monai_trt.process.threads import is_alone, other_stacks
 from monai_trt.torch_internals import DEVICE_WIDE_CALLS
 
-no_capture = Lock()  # for work of ours that may wait for the device, as TensorRT's builder does
+_turn = Lock()
+_waiting_work: set[object] = set()
 
 _WAITING = {
     function.__code__
@@ -23,13 +24,28 @@ _WAITING = {
 
 
 @contextmanager
+def no_capture() -> Iterator[None]:
+    """For work of ours that may wait for the device, as TensorRT's builder does. Several threads may be within it."""
+    work = object()
+    try:
+        with _turn:
+            _waiting_work.add(work)
+        yield
+    finally:
+        _waiting_work.discard(work)
+
+
+@contextmanager
 def turn_to_capture() -> Iterator[bool]:
     """Whether a capture in this block harms no other thread. Those that synchronise through torch wait for its end."""
     with ExitStack() as turn:
-        if _may_wait_unseen() or not no_capture.acquire(blocking=False):
+        if _may_wait_unseen() or not _turn.acquire(blocking=False):
             yield False
             return
-        turn.callback(no_capture.release)
+        turn.callback(_turn.release)
+        if _waiting_work:
+            yield False
+            return
         capturing = Lock()
         turn.enter_context(capturing)
         for owner, name in DEVICE_WIDE_CALLS:
