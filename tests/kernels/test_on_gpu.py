@@ -1,4 +1,3 @@
-import logging
 from pathlib import Path
 
 import onnx_ir as ir
@@ -19,6 +18,7 @@ from tests.graph.rewrites.cases import apply_rewrites, model_of, node
 from tests.helpers import DEVICE, assert_same, check, needs_gpu, rand, record
 from tests.kernels.cases import (  # noqa: F401
     CASES,
+    LOG,
     RANGED,
     VOLUME,
     Lottery,
@@ -48,7 +48,7 @@ def engine_of(nodes, inputs, weights, precision="fp16", opset=18):
         value.dtype = ir.DataType.FLOAT
     assert apply_rewrites(model, ["own_kernels"])["own_kernels"]
     backend = choose_backend("tensorrt", DEVICE)
-    plan = backend.build(lowered(model, Precision(precision)), precision, (), {}, logging.getLogger("monai_trt"))
+    plan = backend.build(lowered(model, Precision(precision)), precision, (), {}, LOG)
     assert plan.startswith(chain.MAGIC)
     return backend.load(plan, None, False)
 

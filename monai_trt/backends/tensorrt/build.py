@@ -3,7 +3,6 @@
 import inspect
 import os
 import tempfile
-import time
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -16,7 +15,6 @@ from polygraphy.backend import trt as polygraphy
 from polygraphy.backend.trt.util import fail_unavailable
 from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
-from tqdm import tqdm
 
 from monai_trt.backends.tensorrt.library import IS_RTX, LOG, require_start, trt
 from monai_trt.backends.tensorrt.limits import check_convolution_sizes
@@ -27,6 +25,7 @@ from monai_trt.graph.full_precision import emulate_fp32
 from monai_trt.kernels.partition.layout import is_channels_last, with_transposed_edges
 from monai_trt.options import Profile
 from monai_trt.process import interrupts
+from monai_trt.process.patches import do_nothing, patched
 from monai_trt.process.silence import silence_this_thread, silenced
 from monai_trt.reporting import Log
 from monai_trt.runtime.cuda.device import on_device
@@ -46,14 +45,13 @@ _SUPERSEDED = {
 }
 # These make plans that need a refit or host code to load. Ours are rebuilt for new weights and versions instead.
 _SUPERSEDED |= {"strip_plan", "refittable", "version_compatible", "exclude_lean_runtime"}
-_SECONDS_BETWEEN_LINES = 30
 _MOST_THREADS = 16
 
 
 @contextmanager
 def building() -> Iterator[None]:
     """A context around any number of builds, which silences polygraphy and puts off captures of CUDA graphs."""
-    with no_capture, silenced(), G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):  # polygraphy calls what RTX has deprecated
+    with no_capture(), silenced(), patched(G_LOGGER, "log", do_nothing):  # polygraphy calls what RTX has deprecated
         require_start(trt.Builder)
         yield
 
@@ -175,9 +173,9 @@ def _usable(build_args: dict[str, Any], builder: Any, log: Log) -> dict[str, Any
 
 
 class _Monitor(trt.IProgressMonitor):
-    def __init__(self, bar: tqdm, log: Log) -> None:
+    def __init__(self, log: Log) -> None:
         super().__init__()
-        self._bar, self._log, self._last_line = bar, log, time.monotonic()
+        self._log = log
         self._totals: dict[str, int] = {}
         self.interruption: BaseException | None = None
 
@@ -191,28 +189,20 @@ class _Monitor(trt.IProgressMonitor):
         try:
             interrupts.deliver()
             if phase in list(self._totals)[:2]:  # deeper phases flicker by
-                self._show(phase, step + 1, self._totals[phase])
+                self._log.progress(phase, step + 1, self._totals[phase])
         except (KeyboardInterrupt, SystemExit) as error:  # it cannot pass through TensorRT, but False stops the build
             self.interruption = error
         return self.interruption is None
 
-    def _show(self, phase: str, done: int, total: int) -> None:
-        if not self._bar.disable:
-            self._bar.total, self._bar.desc = total, phase
-            self._bar.update(done - self._bar.n)
-        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
-            self._log.info(f"{phase}: {done} of {total}")
-
 
 @contextmanager
 def monitor(log: Log) -> Iterator[_Monitor]:
-    """Shows a build's progress: as a bar on a terminal, and else as a log line every so often.
+    """Reports a build's progress to the log.
 
     Ctrl-C waits for a step to end. In any other call that TensorRT makes to Python, it would be lost.
     """
-    with interrupts.deferred(), tqdm(desc="Building", disable=None, leave=False, delay=1, miniters=0) as bar:
-        progress = _Monitor(bar, log)
+    with interrupts.deferred():
+        progress = _Monitor(log)
         try:
             yield progress
         finally:
