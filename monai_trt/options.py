@@ -44,6 +44,7 @@ class Options:
     kernels: str = "auto"
     is_part: bool = False  # no key of `args`: the hook was placed by a parent that failed
     build: bool = True
+    dynamic: bool = True
 
     def notes(self) -> list[str]:
         """What was accepted but has no effect."""
@@ -153,6 +154,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "verify": flag,
     "tolerance": _tolerance,
     "build": flag,
+    "dynamic": flag,
     "hoist": _names,
     "kernels": partial(choice, choices=("auto", "portable", "none")),
     "max_engines": partial(integer, least=1),

@@ -14,6 +14,7 @@ from torch import nn
 from monai_trt.backends import Backend
 from monai_trt.builder.assembly import assemble
 from monai_trt.builder.candidates import Candidate, Candidates, Exports
+from monai_trt.builder.profile import fitted
 from monai_trt.builder.reference import EagerReference, Reference
 from monai_trt.builder.rejected import find_rejected
 from monai_trt.builder.repair import BEYOND_ROUNDING, repairs
@@ -21,7 +22,9 @@ from monai_trt.builder.speed import Speed, measure_speed
 from monai_trt.builder.verify import is_nonconstant, verified
 from monai_trt.cache.graphs import KeptGraph
 from monai_trt.call import ranges
+from monai_trt.call.scales import ScaleRange, size_keys
 from monai_trt.call.signature import Call
+from monai_trt.call.widening import Widening
 from monai_trt.errors import (
     BuildError,
     CoarseError,
@@ -63,6 +66,7 @@ class Builder:
     backend: Backend
     log: Log
     is_for_a_file: bool = False  # a standard one, which can hold neither checks nor steps in PyTorch
+    widening: Widening | None = None  # the automatic range to try first
 
     def build(
         self,
@@ -74,13 +78,36 @@ class Builder:
     ) -> tuple[Runner, Candidate]:
         """Returns the first candidate that passes, with its runner. Raises the last failure if none does.
 
-        With `miss`, the asked engine exists and has missed this call, so only repairs are tried.
+        With `miss`, the asked engine exists and has missed this call, so only repairs are tried. If an automatic range
+        fails, the plan is for the call's own sizes, and records the attempt.
         """
+        kept_range = kept.export.conditions if kept and kept.export.conditions.is_automatic else None
+        if miss or not (tried := kept_range if kept else self.widening):
+            return self._build(call, probed, kept, reference, miss)
+        try:
+            return self._build(call, probed, kept, reference, None, None if kept else self.widening)
+        except (BuildError, ExportError, RunError, ShapeError, VerifyError) as failure:
+            traceback.clear_frames(failure.__traceback__)
+            self.log.info(f"Building for this call's sizes alone, since the range failed. {failure}")
+        runner, candidate = self._build(call, probed, None, reference, None)
+        return runner.with_manifest(conditions=replace(runner.plan.manifest.conditions, asked=tried.asked)), candidate
+
+    def _build(
+        self,
+        call: Call,
+        probed: Callable[[], Probe],
+        kept: KeptGraph | None,
+        reference: Reference | None,
+        miss: ToleranceError | None,
+        widening: Widening | None = None,
+    ) -> tuple[Runner, Candidate]:
         started = time.monotonic()
-        candidates = self._candidates(call, probed, kept, miss is not None)
+        candidates = self._candidates(call, probed, kept, miss is not None, widening)
         attempt = partial(self._try, call, reference, kept.runtime_cache if kept else None, miss is not None)
         runner, candidate = self._first_to_pass(candidates, attempt, miss)
         manifest = runner.plan.manifest
+        if widening and widening.hoists and not manifest.hoisted:
+            raise BuildError("Its graph cannot be cut for `hoist`.")
         if manifest.precision != self._precision:
             self.log.warning(f"{self._precision} {candidates.why_finer}, so this engine runs in {manifest.precision}.")
         checked = "not verified" if manifest.error is None else f"error {manifest.error:.1e}"
@@ -132,7 +159,12 @@ class Builder:
         raise failure
 
     def _candidates(
-        self, call: Call, probed: Callable[[], Probe], kept: KeptGraph | None, is_repair: bool
+        self,
+        call: Call,
+        probed: Callable[[], Probe],
+        kept: KeptGraph | None,
+        is_repair: bool,
+        widening: Widening | None,
     ) -> Candidates:
         target = self.backend.target(self._precision)
         asked = self.options.export_args.get("opset_version")
@@ -149,7 +181,13 @@ class Builder:
         else:
             names = call.names if self.options.input_names is None else self.options.input_names
             least_frozen = probed().steering | floats.difference(call.positions(names))
-            widest = self._widest(export, ranges.candidates(call, self.options), [least_frozen, floats])
+            if not widening:
+                widest = self._widest(export, ranges.candidates(call, self.options), [least_frozen, floats])
+            elif probed().caches:
+                raise ExportError("forward() fills a cache, which may hold for one size only.")
+            else:
+                widest = export((widening.profile,), least_frozen | widening.frozen)
+                widest = replace(widest, conditions=fitted(widest, widening.asked))
         is_dynamic = bool(widest.conditions.profiles)
         frozen = frozenset(call.aliases[name] for name in widest.conditions.floats)
 
@@ -237,6 +275,9 @@ class Builder:
     ) -> Runner:
         plan = assemble(candidate, call, self.backend, self.options, self.log)
         assert isinstance(plan.data, bytes)
+        if (conditions := plan.manifest.conditions).is_automatic:
+            varying = tuple(key for key, size in size_keys(conditions.shapes).items() if isinstance(size, str))
+            plan = replace(plan, manifest=replace(plan.manifest, scales=ScaleRange(varying=varying)))
         self.log.info("Loading the plan" + (" and comparing it with PyTorch" if reference else ""))
         runner = Runner.load(plan, self.backend.load, plan.data, runtime_cache, self.options.use_cuda_graph)
         try:

@@ -9,6 +9,8 @@ other forms of the graph are tried in turn:
 4. The operators that the backend refuses run in PyTorch: first with the widest shapes, and then with this call's.
 5. All operators run in PyTorch, but for the common layers and plain arithmetic.
 6. The engine in fp32, if the repairs were skipped.
+
+An automatic range gets only the repairs, since a plan for the call's own sizes is better than any other form.
 """
 
 from collections.abc import Callable, Iterator
@@ -90,7 +92,7 @@ class Candidates:
         self.why_finer = _MISSED
         self._finer = None if earlier.name == asked else earlier
         self._repairs: Iterator[Precision] | None = None
-        self._forms = self._other_forms()
+        self._forms = iter(()) if exports.widest.conditions.is_automatic else self._other_forms()
 
     def after(self, failure: TrtCompileError) -> Candidate | None:
         """Returns the candidate to try after this failure, or None if there is none left."""

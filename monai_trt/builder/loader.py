@@ -1,7 +1,8 @@
 """The slow steps: plans from the cache, and from the builder into the cache."""
 
+import json
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,7 +22,9 @@ from monai_trt.builder.verify import compare_outputs, verified
 from monai_trt.cache.graphs import GraphRecord, Graphs, KeptGraph
 from monai_trt.cache.key import PREFIX, library_versions, plan_key, settings_of
 from monai_trt.cache.store import Entry, Store
+from monai_trt.call.conditions import Conditions
 from monai_trt.call.signature import Call, CallSpec
+from monai_trt.call.widening import Widening, widening
 from monai_trt.errors import (
     BuildError,
     ExportError,
@@ -54,6 +57,7 @@ class Loader:
     log: Log
     status: Status
     _discarded: set[tuple[Path, int]] = field(default_factory=set)
+    _built: dict[str, Manifest] = field(default_factory=dict)  # by their conditions. The cache may lose or refuse them
 
     def backend(self, spec: CallSpec) -> Backend:
         """Returns the backend for calls of this spec."""
@@ -63,10 +67,18 @@ class Loader:
 
     def stored(self, call: Call, inventory: Inventory) -> Iterator[Plan]:
         """Yields the plans in the cache that fit the call and the module, without loading them."""
+        for plan in self._stored(call, inventory, lambda conditions: conditions.admit(call)):
+            yield self._for_these_options(plan, call)
+
+    def stored_for_other_sizes(self, call: Call, inventory: Inventory) -> Iterator[Plan]:
+        """Yields the plans in the cache that fit the module and the call's spec, and have no automatic range."""
+        return self._stored(call, inventory, lambda conditions: not (conditions.is_automatic or conditions.admit(call)))
+
+    def _stored(self, call: Call, inventory: Inventory, is_wanted: Callable[[Conditions], bool]) -> Iterator[Plan]:
         for entry, manifest in self.store.find(self._prefix(call, inventory), self.options.timestamp):
-            if _version_of(entry.path) not in self._discarded and self._fits(manifest, call, inventory):
-                assumed = inventory.assumptions(manifest.reads)
-                yield self._for_these_options(Plan(call.spec, call.names, manifest, entry.path, assumed), call)
+            is_offered = _version_of(entry.path) not in self._discarded and is_wanted(manifest.conditions)
+            if is_offered and not inventory.differences(manifest):
+                yield Plan(call.spec, call.names, manifest, entry.path, inventory.assumptions(manifest.reads))
 
     def build(
         self,
@@ -75,27 +87,32 @@ class Loader:
         tried: list[Plan],
         miss: ToleranceError | None = None,
         anew: bool = False,
+        is_exact: bool = False,
     ) -> Runner:
         """Builds and saves a plan, and returns its runner. With `miss` it repairs, and `anew` ignores kept graphs.
 
-        Raises CacheError if `build` is off, and Changed if a plan that is not in `tried` has appeared meanwhile.
+        If other sizes have had plans, it has an automatic range, unless `is_exact`. Raises CacheError if `build` is
+        off, and Changed if a plan that is not in `tried` has appeared meanwhile.
         """
         if not self.options.build:  # before the locks, which another's build may hold
             raise CacheMiss(call, inventory, self.options, self._environment(call)).error(self.store)
         with exclusive(), self.store.locked() as folder:
             if {plan.data for plan in self.stored(call, inventory)} - {plan.data for plan in tried}:
                 raise Changed  # it was built while we waited
-            kept = None if anew else self._kept(call, inventory)
+            kept = None if anew else self._kept(call, inventory, is_exact)
+            wider = None if miss or is_exact else self._widening(call, inventory)
             try:
-                runner, graph, is_refit, replica = self._made(call, inventory, kept, miss)
+                runner, graph, is_refit, replica = self._made(call, inventory, kept, miss, wider)
             except VerifyError as error:
                 if not kept or isinstance(error, ReferenceMemoryError):
                     raise
                 self.log.info(f"The kept graph may be outdated. {error}")
                 traceback.clear_frames(error.__traceback__)  # which hold the failed engine
-                runner, graph, is_refit, replica = self._made(call, inventory, None, miss)
+                runner, graph, is_refit, replica = self._made(call, inventory, None, miss, wider)
             interface = Interface.of(call, runner.plan.manifest.returns, self.options)
-            runner = runner.with_manifest(interface=interface, origin=key_digests(call, inventory, self.options))
+            origin = key_digests(call, inventory, self.options) | {"graph": self._graph_prefix(call, inventory)}
+            runner = runner.with_manifest(interface=interface, origin=origin)
+            self._built[_conditions_key(runner.plan.manifest)] = runner.plan.manifest
             runner = self._saved(runner, self._prefix(call, inventory), graph.runtime_cache, folder)
             if isinstance(runner.plan.data, Path):
                 self.store.save_reference(Entry(runner.plan.data), graph.reference, replica)
@@ -109,7 +126,8 @@ class Loader:
 
     def plan(self, call: Call, inventory: Inventory) -> Plan:
         """Returns a stored plan for the call or builds one, and leaves no engine in memory."""
-        if (plan := next(self.stored(call, inventory), None)) is None:
+        plan = min(self.stored(call, inventory), key=lambda plan: plan.manifest.conditions.breadth, default=None)
+        if plan is None:
             return self.build(call, inventory, []).plan
         self._note_load(plan)
         return plan
@@ -185,26 +203,51 @@ class Loader:
             self.update(plan)
         return plan
 
-    def _kept(self, call: Call, inventory: Inventory) -> KeptGraph | None:
-        def fits(record: GraphRecord) -> bool:
-            is_same = inventory.built_in(record.built_in) == record.architecture
-            return is_same and self._fits(record.manifest, call, inventory)
+    def _kept(self, call: Call, inventory: Inventory, is_exact: bool) -> KeptGraph | None:
+        """Returns a graph that fits. One with an automatic range comes second, and never if `is_exact`."""
 
-        return Graphs(self.store).find(self._graph_prefix(call, inventory), self.options.timestamp, fits)
+        def find(is_automatic: bool) -> KeptGraph | None:
+            def fits(record: GraphRecord) -> bool:
+                conditions = record.manifest.conditions
+                return (
+                    conditions.is_automatic == is_automatic
+                    and conditions.admit(call)
+                    and inventory.built_in(record.built_in) == record.architecture
+                    and not inventory.differences(record.manifest)
+                )
 
-    def _fits(self, manifest: Manifest, call: Call, inventory: Inventory) -> bool:
-        return manifest.conditions.admit(call) and not inventory.differences(manifest)
+            return Graphs(self.store).find(self._graph_prefix(call, inventory), self.options.timestamp, fits)
+
+        return find(False) or (None if is_exact else find(True))
+
+    def _widening(self, call: Call, inventory: Inventory) -> Widening | None:
+        """Returns the automatic range for a call, from this path's plans for its spec, with any weights."""
+        prefix = self._graph_prefix(call, inventory)
+        earlier = {key: each for key, each in self._built.items() if each.origin["graph"] == prefix}
+        for entry, record in self.store.records():
+            if record.get("origin", {}).get("graph") == prefix and not entry.is_older_than(self.options.timestamp):
+                manifest = Manifest.from_json_alone(record)
+                earlier[_conditions_key(manifest)] = manifest
+        hoists = any(each.hoisted for each in earlier.values())
+        return widening(call, self.options, [each.conditions for each in earlier.values()], hoists)
 
     def _made(
-        self, call: Call, inventory: Inventory, kept: KeptGraph | None, miss: ToleranceError | None
+        self,
+        call: Call,
+        inventory: Inventory,
+        kept: KeptGraph | None,
+        miss: ToleranceError | None,
+        wider: Widening | None,
     ) -> BuildResult:
         name, shape = type(self.module).__name__, () if call.lead is None else tuple(call.shapes[call.lead])
         if kept:
             self.log.announce("refit", f"Putting the weights into the kept graph of {name} for shape {shape}")
         else:
-            self.log.announce("export", f"Exporting {name} for shape {shape}")
+            self.log.announce("export", f"Exporting {name} for shape {shape}" + " and a range around it" * bool(wider))
         replica, backend = inventory.frozen_replica(), self.backend(call.spec)
-        builder = Builder(replica, self.module, self._eager(replica, call), self.options, backend, self.log)
+        builder = Builder(
+            replica, self.module, self._eager(replica, call), self.options, backend, self.log, widening=wider
+        )
         try:
             with bypass_hooks():
                 return BuildJob(builder, inventory, self._environment(call)).make(call, kept, miss)
@@ -260,6 +303,11 @@ class Loader:
             status.error = max(status.error or 0.0, manifest.error)
         if isinstance(plan.data, Path) and str(plan.data) not in status.plans:
             status.plans.append(str(plan.data))
+
+
+def _conditions_key(manifest: Manifest) -> str:
+    """It is the same for the plans that other weights or repairs make of one export."""
+    return json.dumps([manifest.origin["graph"], vars(manifest.conditions)], sort_keys=True)
 
 
 def _version_of(file: Path) -> tuple[Path, int]:

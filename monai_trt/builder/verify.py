@@ -17,14 +17,16 @@ from monai_trt.builder.agreement import are_labels, label_fault, relative_error
 from monai_trt.builder.reference import EagerReference, Reference
 from monai_trt.call import tree
 from monai_trt.call.conditions import Conditions
+from monai_trt.call.corners import neighbours
 from monai_trt.call.ranges import named_shapes
-from monai_trt.call.scales import Scales
+from monai_trt.call.scales import ScaleRange, Scales, is_size, size_keys
 from monai_trt.call.signature import Call
-from monai_trt.errors import CheckError, CoarseError, ReferenceMemoryError, ToleranceError, VerifyError
+from monai_trt.errors import CheckError, CoarseError, ReferenceMemoryError, RunError, ToleranceError, VerifyError
 from monai_trt.options import Shape
 from monai_trt.plan.manifest import Manifest
 from monai_trt.runtime.overflow import are_finite
 from monai_trt.runtime.runner import Runner, scales_of
+from monai_trt.torch_internals import is_out_of_memory
 
 _TIE = 4  # tolerances, of a value or of the typical one, by which a single value may be off
 _GROWN = 1.5  # times the largest error so far, beyond which an engine is compared with autocast again
@@ -44,13 +46,7 @@ def verified(
     is_new = manifest.error is None or (manifest.provisional and is_nonconstant(call, scales))
     errors = [manifest.error or 0.0]
     for other in other_calls(call, manifest.conditions) if is_new else ():
-        try:
-            expected = eager.run(other, manifest)
-        except ReferenceMemoryError:
-            raise
-        except Exception as cause:
-            raise VerifyError(f"PyTorch fails at a second shape or value: {cause}") from cause
-        errors.append(compare_outputs(manifest, _computed(runner, other), other, eager, expected))
+        errors.append(_error_on(other, runner, eager))
     actual = _computed(runner, call)
     error = compare_outputs(manifest, actual, call, eager, reference)
     if not may_be_coarse and is_nonconstant(call, scales) and (is_new or error > _GROWN * errors[0]):
@@ -58,14 +54,58 @@ def verified(
     headrooms = [headroom for headroom in (reference.headroom, manifest.headroom) if headroom is not None]
     headroom = min(headrooms) if headrooms and manifest.precision == "fp16" else None
     slack = reference.tolerance / error if error else math.inf
+    checked, has_new_size = manifest.scales, any(map(is_size, manifest.scales.beyond(scales)))
+    if manifest.conditions.is_automatic and (is_new or has_new_size) and is_nonconstant(call, scales):
+        checked = _with_neighbours(runner, call, eager, is_new)
     return runner.with_manifest(
         error=max(error, *errors),
         tolerance=reference.tolerance,
         provisional=(is_new or manifest.provisional) and not is_nonconstant(call, scales),
-        scales=manifest.scales.after_pass(scales, slack, math.inf if headroom is None else headroom),
+        scales=checked.after_pass(scales, slack, math.inf if headroom is None else headroom),
         headroom=headroom,
         gives_non_finite=manifest.gives_non_finite or not are_finite(actual),
     )
+
+
+def _error_on(other: Call, runner: Runner, eager: EagerReference) -> float:
+    """Returns the engine's error on a call that was made up. Raises VerifyError for a miss."""
+    manifest = runner.plan.manifest
+    try:
+        expected = eager.run(other, manifest)
+    except ReferenceMemoryError:
+        raise
+    except Exception as cause:
+        raise VerifyError(f"PyTorch fails at a second shape or value: {cause}") from cause
+    return compare_outputs(manifest, _computed(runner, other), other, eager, expected)
+
+
+def _with_neighbours(runner: Runner, call: Call, eager: EagerReference, is_new: bool) -> ScaleRange:
+    """Compares an automatic range at a larger and a smaller size than the call's, so that those between need no run.
+
+    Returns the plan's scales with the sizes that passed. A new plan must pass at one, and must not miss at the larger.
+    """
+    manifest, own = runner.plan.manifest, named_shapes(call)
+    checked, failures = manifest.scales, []
+    others = [shapes for shapes in neighbours(manifest.conditions, own) if shapes != own and not checked.misses]
+    for shapes in others:
+        if is_new or checked.after_pass(size_keys(own)).beyond(size_keys(shapes)):
+            try:
+                _error_on(resized(call, shapes), runner, eager)
+            except (MemoryError, RuntimeError) as error:  # of which our own errors are some
+                if not (isinstance(error, RunError | VerifyError) or is_out_of_memory(error)):
+                    raise
+                failures.append(error)
+                if is_new and shapes is others[0] and not _lacks_memory(error):
+                    raise
+            else:
+                checked = checked.after_pass(size_keys(shapes))
+    if is_new and others and len(failures) == len(others):
+        raise VerifyError(f"The range could not be verified at a second size. {failures[-1]}")
+    return checked
+
+
+def _lacks_memory(error: BaseException) -> bool:
+    return isinstance(error, ReferenceMemoryError) or is_out_of_memory(error)
 
 
 def _computed(runner: Runner, call: Call) -> list[torch.Tensor]:
@@ -188,7 +228,7 @@ def is_nonconstant(call: Call, scales: Scales) -> bool:
 
 
 def other_calls(call: Call, conditions: Conditions) -> Iterator[Call]:
-    """The call with other values of its floats, and for each profile at another shape that the plan admits."""
+    """The call with other values of its floats, and for each declared profile at another shape that the plan admits."""
     free = [
         type(leaf) is float and name not in conditions.floats for name, leaf in zip(call.names, call.given, strict=True)
     ]
@@ -197,7 +237,7 @@ def other_calls(call: Call, conditions: Conditions) -> Iterator[Call]:
             [0.75 * leaf + 0.3 if is_free else leaf for leaf, is_free in zip(call.given, free, strict=True)]
         )
     own = named_shapes(call)
-    for profile in conditions.profiles:
+    for profile in () if conditions.is_automatic else conditions.profiles:
         corners = [own | {name: tuple(shapes[corner]) for name, shapes in profile.items()} for corner in range(3)]
         corners.append({name: _doubled_batch(shape, name in conditions.batched()) for name, shape in own.items()})
         admitted = (shapes for shapes in corners if shapes != own and conditions.profile_for(shapes) is not None)

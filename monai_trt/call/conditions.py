@@ -7,7 +7,7 @@ expression trees, which are plain JSON: a number, a symbol, or [operator, operan
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -16,7 +16,9 @@ from monai_trt.call.ranges import holds, named_shapes
 from monai_trt.call.signature import Call
 from monai_trt.options import Profile, Shape
 
-_OPERATORS: dict[str, Callable[..., Any]] = {
+Sizes = dict[str, int]  # by symbol
+
+OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
     "And": lambda *terms: all(terms),
@@ -54,6 +56,14 @@ class Conditions:
     profiles: tuple[Profile, ...]  # empty if the shapes are static
     floats: dict[str, str]  # the floats that are frozen into the graph, in hex
     contiguous: bool = False  # whether inputs must be, since forward() asks for strides
+    # If an automatic range was tried: for each input, the largest size asked for on each axis, or 0.
+    asked: dict[str, list[int]] = field(default_factory=dict)
+    is_automatic: bool = False  # that try succeeded, and its range is the only profile
+
+    @property
+    def breadth(self) -> int:
+        """0 without an automatic range, and more for a wider one. Of the plans for a call, the narrowest is best."""
+        return sum(map(sum, self.asked.values())) if self.is_automatic else 0
 
     def admit(self, call: Call) -> bool:
         """Whether the graph is right for a call of its spec."""
@@ -91,12 +101,36 @@ class Conditions:
             for axis, size in zip(axes, shapes[name], strict=True):
                 if size != (symbols.setdefault(axis, size) if isinstance(axis, str) else axis):
                     return None
-        try:
-            if not all(_evaluate(guard, symbols) for guard in self.guards):
-                return None
-        except ZeroDivisionError:
+        if not self.are_met(symbols):
             return None
         return next((index for index, profile in enumerate(self.profiles or ({},)) if holds(profile, shapes)), None)
+
+    def are_met(self, sizes: Sizes) -> bool:
+        """Whether all guards hold at these sizes."""
+        try:
+            return all(evaluate(guard, sizes) for guard in self.guards)
+        except ZeroDivisionError:
+            return False
+
+    def sizes_of(self, shapes: dict[str, Shape]) -> Sizes:
+        """Returns the size that each symbol has in these shapes."""
+        pairs = (
+            pair for name in self.shapes if name in shapes for pair in zip(self.shapes[name], shapes[name], strict=True)
+        )
+        return {axis: size for axis, size in pairs if isinstance(axis, str)}
+
+    def shapes_of(self, sizes: Sizes) -> dict[str, Shape]:
+        """Returns the inputs' shapes at these sizes of the symbols."""
+        return {name: tuple(evaluate(axis, sizes) for axis in axes) for name, axes in self.shapes.items()}
+
+    def corners(self) -> list[Sizes]:
+        """Returns the symbols' sizes at the min, opt and max of the first profile."""
+        profile = self.profiles[0] if self.profiles else {}
+        return [self.sizes_of({name: shapes[corner] for name, shapes in profile.items()}) for corner in range(3)]
+
+    def example(self) -> dict[str, Shape]:
+        """Returns the shapes that the plan is tuned for."""
+        return self.shapes_of(self.corners()[1])
 
     def batched(self) -> list[str]:
         """Returns the names of the inputs whose first axis may vary."""
@@ -111,12 +145,13 @@ def encode(expression: Any, symbols: set[str]) -> Any:
         return float(expression)
     if isinstance(expression, sympy.Symbol) and expression.name in symbols:
         return expression.name
-    if (name := type(expression).__name__) in _OPERATORS:
+    if (name := type(expression).__name__) in OPERATORS:
         return [name, *(encode(operand, symbols) for operand in expression.args)]
     raise ValueError(f"cannot check {expression} from the inputs' shapes")
 
 
-def _evaluate(expression: Any, symbols: dict[str, int]) -> Any:
+def evaluate(expression: Any, symbols: Sizes) -> Any:
+    """Returns the value of a tree from `encode`."""
     if isinstance(expression, list):
-        return _OPERATORS[expression[0]](*(_evaluate(operand, symbols) for operand in expression[1:]))
+        return OPERATORS[expression[0]](*(evaluate(operand, symbols) for operand in expression[1:]))
     return symbols[expression] if isinstance(expression, str) else expression

@@ -16,8 +16,8 @@ from monai_trt.dispatch.branching import Branching
 from monai_trt.dispatch.failures import Failures, ToleranceUnreachable
 from monai_trt.dispatch.folds import Folds
 from monai_trt.dispatch.resolver import RunnerResolver, comparison_key, cost, was_compared
-from monai_trt.dispatch.runner_cache import RunnerCache
-from monai_trt.errors import NeedsPyTorch, OptionError, ReferenceMemoryError, TrtCompileError
+from monai_trt.dispatch.runner_cache import RunnerCache, narrowest
+from monai_trt.errors import NeedsPyTorch, OptionError, ReferenceMemoryError, RunError, TrtCompileError
 from monai_trt.guards.comparisons import Comparisons
 from monai_trt.guards.eligibility import require_inference, require_no_gradients, require_plain_inputs
 from monai_trt.guards.snapshot import Changed, Inventory, Snapshot
@@ -117,7 +117,7 @@ class Dispatcher:
         if snapshot is None or snapshot is not self._eligible or snapshot.weights.were_loaded_over():
             return None
         call = self._call(args, kwargs, snapshot)
-        runners = self.loaded.serving(call, snapshot)
+        runners = narrowest(self.loaded.serving(call, snapshot))
         if len(runners) != 1 or (manifest := (runner := runners[0]).plan.manifest).scales.misses:
             return None
 
@@ -144,7 +144,13 @@ class Dispatcher:
             self._raise_if_unbuildable(call, snapshot)
         scales = scales_of(call)
         runner = self._covering(call, scales, snapshot) or self._resolve(call, scales)
-        tensors = runner.compute(call)
+        try:
+            tensors = runner.compute(call)
+        except RunError:
+            if not runner.plan.manifest.conditions.is_automatic:
+                raise
+            runner = self._resolve(call, scales, failed=True)
+            tensors = runner.compute(call)
         if needs_a_second_look(runner.plan.manifest, tensors):
             runner = self._resolve(call, scales, suspect=runner)
             tensors = runner.compute(call)
@@ -194,18 +200,22 @@ class Dispatcher:
         return not runner.plan.manifest.scales.beyond(scales) and was_compared(runner.plan, call, scales, snapshot)
 
     def _covering(self, call: Call, scales: Scales, snapshot: Snapshot) -> Runner | None:
-        """Returns the fastest loaded runner that is verified for these scales."""
-        runners = [each for each in self.loaded.serving(call, snapshot) if self._covers(each, call, scales, snapshot)]
+        """Returns the fastest of the narrowest loaded runners that is verified for these scales."""
+        hopeful = [
+            each for each in self.loaded.serving(call, snapshot) if not each.plan.manifest.scales.has_missed(scales)
+        ]
+        runners = [each for each in narrowest(hopeful) if self._covers(each, call, scales, snapshot)]
         if not runners:
             self._failures.raise_unreachable(call, scales, snapshot)
         return min(runners, key=lambda runner: cost(runner.plan), default=None)
 
-    def _resolve(self, call: Call, scales: Scales, suspect: Runner | None = None) -> Runner:
+    def _resolve(self, call: Call, scales: Scales, suspect: Runner | None = None, failed: bool = False) -> Runner:
+        """With `failed`, an automatic range could not run the call, so it gets a plan of its own."""
         with self._slow:
             snapshot = self._current()
             if snapshot.training != call.spec.training:
                 raise Changed
-            if not suspect and (runner := self._covering(call, scales, snapshot)):  # made while we waited
+            if not (suspect or failed) and (runner := self._covering(call, scales, snapshot)):  # made while we waited
                 return runner
             if not self.loaded.serving(call, snapshot):
                 self._raise_if_unbuildable(call, snapshot)
@@ -214,7 +224,7 @@ class Dispatcher:
                 resolver = partial(
                     RunnerResolver, self._loader, self.loaded, self.comparisons, snapshot, call=call, scales=scales
                 )
-                runner = self._made(call, snapshot, lambda whole: resolver(whole).runner(suspect))
+                runner = self._made(call, snapshot, lambda whole: resolver(whole).runner(suspect, failed))
             except ToleranceUnreachable as unreachable:
                 self._failures.note_unreachable(unreachable, call, self._current())
                 raise
@@ -241,8 +251,9 @@ class Dispatcher:
     def _raise_if_unbuildable(self, call: Call, snapshot: Snapshot) -> None:
         """Raises for a call that cannot get a plan."""
         if not self._options.is_part:  # whose first axis need not be the batch
-            siblings = [plan.manifest for plan in self._plans() if plan.spec == call.spec]
-            check_range(call, self._options, {name for sibling in siblings for name in sibling.conditions.batched()})
+            siblings = [plan.manifest.conditions for plan in self._plans() if plan.spec == call.spec]
+            batched = {name for each in siblings if not each.is_automatic for name in each.batched()}
+            check_range(call, self._options, batched)
         self._failures.raise_known(call, snapshot)
         self._loader.backend(call.spec)  # if there is none, the parts would have none either
 

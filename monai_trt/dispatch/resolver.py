@@ -61,15 +61,22 @@ class RunnerResolver:
     call: Call
     scales: Scales
 
-    def runner(self, suspect: Runner | None) -> Runner:
-        """Returns a verified runner. `suspect` gave non-finite values, so it is verified even within its range."""
+    def runner(self, suspect: Runner | None, is_exact: bool = False) -> Runner:
+        """Returns a verified runner. `suspect` gave non-finite values, so it is verified even within its range.
+
+        With `is_exact`, it has no automatic range. That is also the answer to a call that such a range misses.
+        """
+        self.loaded.stop_expecting(self.call)
         loaded = {runner.plan: runner for runner in self.loaded.serving(self.call, self.snapshot)}
         stored = list(self.loader.stored(self.call, self.inventory))
         plans = [*loaded, *(plan for plan in stored if all(plan.data != other.data for other in loaded))]
         misses: list[tuple[Runner, VerifyError]] = []
         causes: Scales | None = None
         is_outdated = False
-        for plan in sorted(plans, key=lambda plan: (bool(self._beyond(plan)), cost(plan))):
+        plans = [plan for plan in plans if not (is_exact and _is_automatic(plan))]
+        for plan in sorted(
+            plans, key=lambda plan: (plan.manifest.conditions.breadth, bool(self._beyond(plan)), cost(plan))
+        ):
             if plan.manifest.scales.has_missed(self.scales):
                 causes = self._beyond(plan)
             elif runner := loaded.get(plan) or self.loader.try_to_load(plan):
@@ -83,11 +90,30 @@ class RunnerResolver:
                     raise
                 except VerifyError as error:
                     self._note_miss(runner, error, misses)
-        if misses and not is_outdated:
-            return self._repaired(misses, stored)
-        if causes is not None and not is_outdated:
-            raise ToleranceUnreachable(causes)
-        runner = self.loader.build(self.call, self.inventory, stored, anew=is_outdated)
+                except RunError as error:
+                    if not _is_automatic(plan):
+                        raise
+                    self._note_miss(runner, VerifyError(str(error)), misses)
+        if is_outdated or (not misses and causes is None):
+            return self._built(stored, is_outdated, is_exact)
+        may_do_better = self.loader.options.build and all(map(_is_automatic, plans))
+        try:
+            if not misses:
+                raise ToleranceUnreachable(causes or {})
+            beyond = self._beyond(misses[0][0].plan)
+            return self._repaired(misses, stored, not (may_do_better and beyond and all(map(is_size, beyond))))
+        except ToleranceUnreachable as unreachable:
+            if not may_do_better:
+                raise
+            causes = unreachable.causes
+        try:
+            return self._built(stored, is_exact=True)
+        except VerifyError as error:
+            self.loader.log.info(f"A plan for this call's own sizes does no better. {error}")
+            raise ToleranceUnreachable(causes) from None
+
+    def _built(self, stored: list[Plan], anew: bool = False, is_exact: bool = False) -> Runner:
+        runner = self.loader.build(self.call, self.inventory, stored, anew=anew, is_exact=is_exact)
         try:
             return self._chosen(self._verified_for_call(runner, is_suspect=False), [])
         except ToleranceError as error:  # it was built on a window of air
@@ -164,10 +190,11 @@ class RunnerResolver:
         else:
             misses.append((runner, error))
 
-    def _repaired(self, misses: list[tuple[Runner, VerifyError]], stored: list[Plan]) -> Runner:
+    def _repaired(self, misses: list[tuple[Runner, VerifyError]], stored: list[Plan], may_help: bool = True) -> Runner:
         runner, error = misses[0]
+        may_help &= all(each.plan.manifest.precision != "fp32" for each, _ in misses)
         try:
-            if isinstance(error, ToleranceError) and all(each.plan.manifest.precision != "fp32" for each, _ in misses):
+            if may_help and isinstance(error, ToleranceError):
                 return self._chosen(self.loader.build(self.call, self.inventory, stored, error), misses)
         except (BuildError, ExportError, RunError, VerifyError) as failure:
             self.loader.log.info(f"No repair: {failure}")
@@ -176,6 +203,8 @@ class RunnerResolver:
 
     def _chosen(self, runner: Runner, misses: list[tuple[Runner, VerifyError]]) -> Runner:
         self._record(misses)
+        if _is_automatic(runner.plan) and all(each.engine is not runner.engine for each in self.loaded.runners):
+            self.loaded.expect(self.loader.stored_for_other_sizes(self.call, self.inventory))
         self.loaded.put(runner)
         return runner
 
@@ -185,6 +214,10 @@ class RunnerResolver:
             runner = runner.with_manifest(scales=runner.plan.manifest.scales.after_miss(self.scales))
             self.loader.update(runner.plan)
             self.loaded.put(runner)
+
+
+def _is_automatic(plan: Plan) -> bool:
+    return plan.manifest.conditions.is_automatic
 
 
 def _is_unexpected(key: str, known: Scales) -> bool:

@@ -80,7 +80,9 @@ class Manifest:
             "fp32_layers": tuple(data["fp32_layers"]),
             "hoisted": tuple(data["hoisted"]),
             "conditions": Conditions(**data["conditions"]),
-            "scales": ScaleRange(scales.get("limits", {}), tuple(scales.get("misses", ()))),
+            "scales": ScaleRange(
+                scales.get("limits", {}), tuple(scales.get("misses", ())), tuple(scales.get("varying", ()))
+            ),
             "decisions": tuple(data.get("decisions", ())),
             "reads": Reads.from_json(data.get("reads", {})),
             "interface": Interface(**data["interface"]) if data.get("interface") else None,
