@@ -16,7 +16,7 @@ def nearest(
 ) -> Sizes:
     """Returns sizes between `start` and `target` that meet the guards and `is_valid`, as near to `target` as found.
 
-    Each symbol moves in turn, with those that equations tie to it. If none can, the result is `start`.
+    Each symbol moves in turn, with those that guards tie to it. If none can, the result is `start`.
     """
 
     def is_admitted(sizes: Sizes) -> bool:
@@ -26,7 +26,7 @@ def nearest(
     equations = [guard[1:] for guard in conditions.guards if isinstance(guard, list) and guard[0] == "Equality"]
     sizes = start
     for symbol in start:
-        tied = _tied(symbol, equations)
+        tied = _tied(symbol, conditions.guards)
         moves = (each for size in _between(target[symbol], sizes[symbol]) for each in _moves(sizes, symbol, size, tied))
         sizes = next(filter(is_admitted, (_solved(each, symbol, equations) for each in moves)), sizes)
     return sizes
@@ -87,8 +87,10 @@ def _solved(sizes: Sizes, moved: str, equations: list[Any]) -> Sizes:
     return sizes
 
 
-def _tied(symbol: str, equations: list[Any]) -> set[str]:
-    tied, groups = {symbol}, [_symbols(left) | _symbols(right) for left, right in equations]
+def _tied(symbol: str, guards: list[Any]) -> set[str]:
+    """Returns the symbols that comparisons link with this one. A conjunction only lists conditions on each."""
+    links = [guard for guard in guards if isinstance(guard, list) and guard[0] != "And"]
+    tied, groups = {symbol}, [_symbols(guard) for guard in links if not _asks_for_two_voxels(guard)]
     while (wider := tied.union(*(group for group in groups if group & tied))) != tied:
         tied = wider
     return tied
