@@ -81,16 +81,16 @@ class Builder:
         With `miss`, the asked engine exists and has missed this call, so only repairs are tried. If an automatic range
         fails, the plan is for the call's own sizes, and records the attempt.
         """
-        kept_range = kept.export.conditions if kept and kept.export.conditions.is_automatic else None
-        if miss or not (tried := kept_range if kept else self.widening):
+        if miss or kept or not self.widening:
             return self._build(call, probed, kept, reference, miss)
         try:
-            return self._build(call, probed, kept, reference, None, None if kept else self.widening)
+            return self._build(call, probed, kept, reference, None, self.widening)
         except (BuildError, ExportError, RunError, ShapeError, VerifyError) as failure:
             traceback.clear_frames(failure.__traceback__)
             self.log.info(f"Building for this call's sizes alone, since the range failed. {failure}")
         runner, candidate = self._build(call, probed, None, reference, None)
-        return runner.with_manifest(conditions=replace(runner.plan.manifest.conditions, asked=tried.asked)), candidate
+        conditions = replace(runner.plan.manifest.conditions, asked=self.widening.asked)
+        return runner.with_manifest(conditions=conditions), candidate
 
     def _build(
         self,

@@ -57,6 +57,7 @@ class Loader:
     log: Log
     status: Status
     _discarded: set[tuple[Path, int]] = field(default_factory=set)
+    _failed_graphs: set[tuple[str, str]] = field(default_factory=set)  # automatic ranges, with the weights' digest
     _built: dict[str, Manifest] = field(default_factory=dict)  # by their conditions. The cache may lose or refuse them
 
     def backend(self, spec: CallSpec) -> Backend:
@@ -103,8 +104,12 @@ class Loader:
             wider = None if miss or is_exact else self._widening(call, inventory)
             try:
                 runner, graph, is_refit, replica = self._made(call, inventory, kept, miss, wider)
-            except VerifyError as error:
+            except (BuildError, RunError, VerifyError) as error:
                 if not kept or isinstance(error, ReferenceMemoryError):
+                    raise
+                if kept.record.manifest.conditions.is_automatic:  # which has no other forms to fall back on
+                    self._failed_graphs.add((_conditions_key(kept.record.manifest), inventory.values))
+                elif not isinstance(error, VerifyError):
                     raise
                 self.log.info(f"The kept graph may be outdated. {error}")
                 traceback.clear_frames(error.__traceback__)  # which hold the failed engine
@@ -212,6 +217,7 @@ class Loader:
                 return (
                     conditions.is_automatic == is_automatic
                     and conditions.admit(call)
+                    and (_conditions_key(record.manifest), inventory.values) not in self._failed_graphs
                     and inventory.built_in(record.built_in) == record.architecture
                     and not inventory.differences(record.manifest)
                 )
@@ -307,7 +313,7 @@ class Loader:
 
 def _conditions_key(manifest: Manifest) -> str:
     """It is the same for the plans that other weights or repairs make of one export."""
-    return json.dumps([manifest.origin["graph"], vars(manifest.conditions)], sort_keys=True)
+    return json.dumps([manifest.origin.get("graph"), vars(manifest.conditions)], sort_keys=True)
 
 
 def _version_of(file: Path) -> tuple[Path, int]:

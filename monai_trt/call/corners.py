@@ -50,7 +50,7 @@ def neighbours(conditions: Conditions, shapes: dict[str, Shape]) -> tuple[dict[s
     most_axes = max(sum(isinstance(axis, str) for axis in axes) for axes in conditions.shapes.values())
     growth = max(2 ** (1 / most_axes), _LEAST_GROWTH)
     larger = own
-    for factor in (growth, 2):  # a multiple of 16 may need the second
+    for factor in (growth, 1.5, 2):  # the next multiple of 16 may lie further out
         steps = {key: int(size * (factor - 1)) | 1 for key, size in own.items()}
         target = {
             key: min(size + steps[key], high[key]) if larger[key] == size else larger[key] for key, size in own.items()

@@ -12,7 +12,7 @@ from monai_trt.options import Options, Profile, Shape
 Axis = tuple[str, int]  # an input's name, and one of its axes
 
 _ROOM_OF_AN_AXIS, _ROOM_OF_ALL = 4, 32  # times the largest size so far, and times the elements of an input
-_SMALL, _SMALL_BATCH = 64, 8  # sizes that every range reaches
+_SMALL, _SMALL_BATCH = 128, 8  # sizes that every range reaches
 _MOST_TRACES = 3  # of one range, each for sizes that the others' guards refuse
 _IMAGE_RANK = 4
 

@@ -108,6 +108,8 @@ class RunnerResolver:
             causes = unreachable.causes
         try:
             return self._built(stored, is_exact=True)
+        except ReferenceMemoryError:
+            raise
         except VerifyError as error:
             self.loader.log.info(f"A plan for this call's own sizes does no better. {error}")
             raise ToleranceUnreachable(causes) from None

@@ -10,7 +10,8 @@ from monai.networks.nets import UNet
 from monai.networks.nets.basic_unet import UpCat
 from torch import nn
 
-from monai_trt import CacheError, RunError, ShapeError, load, prepare, release
+from monai_trt import BuildError, CacheError, RunError, ShapeError, load, prepare, release
+from monai_trt.builder import builder
 from monai_trt.builder.builder import Builder
 from monai_trt.builder.reference import EagerReference
 from monai_trt.runtime.runner import Runner
@@ -64,8 +65,8 @@ def wrong_if(is_wrong):
 def test_the_second_size_brings_a_range_and_an_outgrown_one_a_wider(hook):
     model = hook(Net())
     assert builds_for(model, *rows(3)) == 1 and not last_used(model).conditions.profiles
-    assert builds_for(model, *rows(5, 1, 64, 2)) == 2 and profile(model) == {"x": rows(1, 5, 64)}
-    assert builds_for(model, *rows(65, 260)) == 3 and profile(model) == {"x": rows(1, 65, 260)}
+    assert builds_for(model, *rows(5, 1, 128, 2)) == 2 and profile(model) == {"x": rows(1, 5, 128)}
+    assert builds_for(model, *rows(129, 516)) == 3 and profile(model) == {"x": rows(1, 129, 516)}
 
 
 def test_it_can_be_turned_off(hook):
@@ -75,7 +76,7 @@ def test_it_can_be_turned_off(hook):
 def test_all_spatial_axes_vary_at_once_and_the_batch_only_once_it_has(hook):
     model = hook(UNet(2, 1, 2, (2, 2, 2), (2, 2)))
     assert builds_for(model, (1, 1, 20, 12), (1, 1, 20, 16), (1, 1, 8, 60), (1, 1, 4, 8)) == 2
-    assert profile(model) == {"x": [(1, 1, 3, 3), (1, 1, 20, 16), (1, 1, 80, 64)]}
+    assert profile(model) == {"x": [(1, 1, 3, 3), (1, 1, 20, 16), (1, 1, 128, 128)]}
     with pytest.raises(RuntimeError, match=r"(?i)sizes of tensors must match"):
         model(rand(1, 1, 10, 10))
     assert builds_for(model, (2, 1, 12, 12), (7, 1, 24, 8)) == 3
@@ -116,6 +117,20 @@ def test_a_static_plan_keeps_its_size_also_in_another_process_and_for_other_weig
     assert builds_for(model, *rows(2, 3, 9)) == 4 and record(model).refits == 2
 
 
+def test_a_kept_range_that_fails_for_new_weights_leaves_static_plans(hook, monkeypatch):
+    builds_for(hook(Net()), *rows(4, 3))
+    refused = []
+
+    def assemble(candidate, *args, assemble=builder.assemble):
+        if candidate.export.conditions.profiles:
+            refused.append(candidate)
+            raise BuildError("refused")
+        return assemble(candidate, *args)
+
+    monkeypatch.setattr(builder, "assemble", assemble)
+    assert builds_for(hook(Net()), *rows(5, 6, 7, 8, 9)) == 5 and len(refused) == 4  # the kept graph, and three traces
+
+
 def test_sizes_are_known_from_the_plans_of_other_weights(hook):
     builds_for(hook(Net()), *rows(4))
     assert builds_for(hook(Net()), *rows(3, 2, 9)) == 1
@@ -127,7 +142,7 @@ def test_a_range_is_stored_for_load_and_for_hooks_that_may_not_build(hook, base)
     builds_for(model, *rows(4, 3))
     assert builds_for(hook(frozen, build=False), *rows(4, 9, 1)) == 0
     with pytest.raises(CacheError, match="build is False"):
-        frozen(rand(65, 4))
+        frozen(rand(129, 4))
     x = rand(33, 4)
     with torch.no_grad():
         assert_same(load(f"{base}.plan")(x), unhooked(model)(x))
@@ -149,7 +164,10 @@ def test_hoisting_is_kept(hook):
 
 def test_parts_get_ranges(hook):
     model = nn.Module()
-    model.part, model.forward = Net(), (lambda self, x: self.part(x) * x.sum().item() ** (x[0, 0].item() > 0)).__get__(model)
+    model.part, model.forward = (
+        Net(),
+        (lambda self, x: self.part(x) * x.sum().item() ** (x[0, 0].item() > 0)).__get__(model),
+    )
     hook(model, fallback=True)
     for count in (2, 3, 7, 1):
         check(model, rand(count, 4))

@@ -201,11 +201,11 @@ def test_effects_are_refused_and_nothing_is_changed(hook, message):
 
 
 def test_the_least_recently_used_engine_is_unloaded(hook, caplog):
-    model = hook(Net(), max_engines=2)
+    model = hook(Net(), max_engines=2, dynamic=False)
     for batch in (1, 2, 1, 3, 1, 2):
         check(model, rand(batch, 4))
     assert (record(model).builds, record(model).loads) == (3, 1)
-    assert len(warnings_in(caplog)) == 1 and "dynamic_batchsize" in warnings_in(caplog)[0]
+    assert len(warnings_in(caplog)) == 1 and "Raise max_engines" in warnings_in(caplog)[0]
 
 
 def test_a_replica_of_data_parallel_runs_with_its_own_weights(hook, caplog):
