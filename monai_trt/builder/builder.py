@@ -85,7 +85,7 @@ class Builder:
             return self._build(call, probed, kept, reference, miss)
         try:
             return self._build(call, probed, kept, reference, None, self.widening)
-        except (BuildError, ExportError, RunError, ShapeError, VerifyError) as failure:
+        except Exception as failure:  # nobody asked for the range, and what is not its fault comes again
             traceback.clear_frames(failure.__traceback__)
             self.log.info(f"Building for this call's sizes alone, since the range failed. {failure}")
         runner, candidate = self._build(call, probed, None, reference, None)
@@ -274,10 +274,10 @@ class Builder:
         may_be_coarse: bool = False,
     ) -> Runner:
         plan = assemble(candidate, call, self.backend, self.options, self.log)
-        assert isinstance(plan.data, bytes)
         if (conditions := plan.manifest.conditions).is_automatic:
             varying = tuple(key for key, size in size_keys(conditions.shapes).items() if isinstance(size, str))
             plan = replace(plan, manifest=replace(plan.manifest, scales=ScaleRange(varying=varying)))
+        assert isinstance(plan.data, bytes)
         self.log.info("Loading the plan" + (" and comparing it with PyTorch" if reference else ""))
         runner = Runner.load(plan, self.backend.load, plan.data, runtime_cache, self.options.use_cuda_graph)
         try:
