@@ -57,6 +57,7 @@ class Internal(Enum):
 
     CALL_MODULE = "torch.nn:Module._call_impl"
     CHOOSE_CONVOLUTION = "torch._C:_select_conv_backend"
+    CHOOSE_CONVOLUTION_FORMAT = "torch._C:_conv_determine_backend_memory_format"
     COMPILER_FOR_STANCE = "torch._dynamo.eval_frame:_callback_from_stance"
     COMPILE_LOCK = "torch._dynamo.convert_frame:compile_lock"
     COMPILING_FLAG = "torch.compiler:_is_compiling_flag"

@@ -31,6 +31,7 @@ _OPTIONS = (
     "build_args",
     "input_profiles",
     "dynamic_batchsize",
+    "dynamic",
     "verify",
     "tolerance",
 )

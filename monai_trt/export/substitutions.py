@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from monai_trt.torch_internals import tree_leaves
 
 _ADAPTIVE_MAXIMA = {F.adaptive_max_pool2d: 2, F.adaptive_max_pool3d: 3}  # they would compute indices too
+_ADAPTIVE_MEANS = {F.adaptive_avg_pool2d: 2, F.adaptive_avg_pool3d: 3}  # they would ask if the input is one voxel
 _CLAMPS = {getattr(owner, name) for owner in (torch, torch.Tensor) for name in ("clamp", "clamp_", "clip", "clip_")}
 
 
@@ -27,6 +28,8 @@ class Substitutions(TorchFunctionMode):
             return tensor.squeeze(axes) if axes else tensor.view_as(tensor)
         if func in _ADAPTIVE_MAXIMA and set(tree_leaves(args[1:])) == {1} and not kwargs.get("return_indices"):
             return args[0].amax(list(range(-_ADAPTIVE_MAXIMA[func], 0)), keepdim=True)
+        if func in _ADAPTIVE_MEANS and set(tree_leaves(args[1:])) == {1} and torch.SymInt in map(type, args[0].shape):
+            return args[0].mean(list(range(-_ADAPTIVE_MEANS[func], 0)), keepdim=True)
         if func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_mean"] is not None:
             return _updating_instance_norm(*args, **kwargs)
         # It cannot promote one of two bounds alone, as in clamp(0, 0.5).

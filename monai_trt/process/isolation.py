@@ -76,6 +76,7 @@ def _stand_ins(patches: ExitStack, has_symbols: bool) -> dict[Internal, Callable
         Internal.OVERRIDE_BUILTINS: _override_builtins if has_symbols else lambda _: nullcontext(),
         Internal.DISABLE_BACKENDS: _disable_backends,
         Internal.CHOOSE_CONVOLUTION: _without_guards,
+        Internal.CHOOSE_CONVOLUTION_FORMAT: _unless_contiguous,
         Internal.MUTE_SET_RNG_STATE: lambda *_: nullcontext(),
         # Only the buffers of the outermost module are watched, and ours has none.
         Internal.WATCH_BUFFERS: lambda *_: RemovableHandle(OrderedDict()),
@@ -177,6 +178,12 @@ def _without_guards(choose: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
     environment = getattr(getattr(input, "fake_mode", None), "shape_env", None)
     with environment.suppress_guards() if environment else nullcontext():
         return choose(input, *args, **kwargs)
+
+
+def _unless_contiguous(choose: Any, *args: Any, **kwargs: Any) -> Any:
+    """The result is contiguous already. Asking for that again would record whether it is a single voxel."""
+    chosen = _without_guards(choose, *args, **kwargs)
+    return None if chosen == torch.contiguous_format else chosen
 
 
 def _unless_for_a_tracer(set_state: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

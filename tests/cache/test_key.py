@@ -98,6 +98,7 @@ KEYED = {
     "build_args": {"builder_optimization_level": 1},
     "input_profiles": [{"x": [[1, 4], [2, 4], [3, 4]]}],
     "dynamic_batchsize": [1, 2, 3],
+    "dynamic": False,
     "verify": False,
     "tolerance": 0.01,
     "export_args": {"opset_version": 20},

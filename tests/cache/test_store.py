@@ -155,8 +155,8 @@ def test_only_our_least_recently_used_plans_are_evicted(built, base, monkeypatch
     foreign = [Path(f"{base}.{name}") for name in (f"{'0' * 32}.plan", f"{'0' * 32}.json", "old.plan")]
     for file in foreign:
         file.write_text("{}")
-    for batch in (3, 2, 1):
+    for shape in (4,), (2, 4), (1, 2, 4):
         release(built)
-        check(built, rand(batch, 4))
+        check(built, rand(*shape))
     assert [os.path.exists(plan) for plan in record(built).plans] == [True, False, True]
     assert all(file.exists() for file in foreign)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiConvolution, MaisiGroupNorm3D
 from monai.networks.blocks import CrossAttentionBlock, SABlock
 from monai.networks.nets import swin_unetr
+from monai.networks.nets.basic_unet import UpCat
 from monai.networks.nets.dynunet import DynUNet, DynUNetSkipLayer
 from torch import nn
 
@@ -120,6 +121,23 @@ def window_mask(sizes: Sequence[int], window: Sequence[int], shifts: Sequence[in
         regions = 3 * regions[..., None] + (along if shift else 0 * along)
     windows = swin_unetr.window_partition(regions[..., None], window).squeeze(-1)
     return torch.where(windows[:, None] == windows[:, :, None], 0.0, -100.0)
+
+
+@_adapts(UpCat)
+def _padding_without_branches(block: Any) -> None:
+    """It asks of each axis whether to pad it, so a trace would hold for one pattern of odd and even sizes."""
+
+    def forward(self: UpCat, x: torch.Tensor, x_e: torch.Tensor | None) -> torch.Tensor:
+        if x_e is None or not self.is_pad or all(isinstance(size, int) for size in x_e.shape[2:]):
+            return UpCat.forward(self, x, x_e)
+        x = self.upsample(x)
+        lacking = [wanted - size for wanted, size in zip(x_e.shape[2:], x.shape[2:], strict=True)]
+        if not all(0 <= each <= 1 for each in lacking):
+            raise ValueError("UpCat pads by one at most.")
+        padded = F.pad(x, [amount for each in reversed(lacking) for amount in (0, each)], "replicate")
+        return self.convs(torch.cat([x_e, padded], dim=1))
+
+    block.forward = MethodType(forward, block)
 
 
 @_adapts(DynUNet)

@@ -126,7 +126,10 @@ class Networks(nn.Module):
 
     def _hooked(self, name: str, submodule: str | list[str] | None) -> nn.Module:
         network, args = self.get_submodule(name), {"hoist": ["controlnet_cond"]} if name == "controlnet" else {}
-        return trt_compile(network, self._plans / name, args, submodule) if self._plans else network
+        # Each of a job's few sizes is used for long, and a seed's volume should not depend on earlier jobs' sizes.
+        return (
+            trt_compile(network, self._plans / name, args | {"dynamic": False}, submodule) if self._plans else network
+        )
 
     def _load(self, files: dict[str, Path]) -> None:
         self.scale_factor = load_unet(self.diffusion_unet, files["diffusion_unet"])
