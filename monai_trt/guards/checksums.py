@@ -5,6 +5,8 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
+from operator import call
 from typing import cast
 
 import numpy as np
@@ -39,14 +41,14 @@ class Checksums:
 
     def queue(self) -> Callable[[], list[int] | None]:
         """Queues the sums on the current stream. The returned function waits, and gives None if memory was freed."""
-        storages = [reference() for reference in self._storages]  # which the result keeps alive while they are read
+        storages = list(map(call, self._storages))  # which the result keeps alive while they are read
         if None in storages:
             return lambda: None
         return partial(_joined, [queue() for queue in self._queues], storages)
 
 
 def _joined(results: list[Callable[[], list[int]]], _: object) -> list[int]:
-    return [checksum for result in results for checksum in result()]
+    return results[0]() if len(results) == 1 else list(chain.from_iterable(map(call, results)))
 
 
 def hash_of(tensor: torch.Tensor) -> int:

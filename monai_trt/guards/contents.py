@@ -66,7 +66,7 @@ class Contents:
 
         The values in `earlier` are seen as they were then. The unread attributes in `unwatched` may change.
         """
-        self.root, self.reads, self.watch = root, reads, Watch()
+        self.root, self.reads, self.watch, self.unwatched = root, reads, Watch(), frozenset(unwatched)
         self.outline: dict[str, str] = {}
         self.places: dict[str, Place] = {}
         self.tensors: dict[str, torch.Tensor] = {}
@@ -76,7 +76,7 @@ class Contents:
         self._earlier, self._wanted = earlier or {}, reads.wanted if reads else {}
         self._written = reads.written if reads else frozenset()
         self._skipped: dict[str, set[str]] = defaultdict(set)  # the labels that are not watched, by their holder's path
-        for holder, _, label in (path.rpartition(".") for path in (*unwatched, *self._written)):
+        for holder, _, label in (path.rpartition(".") for path in (*self.unwatched, *self._written)):
             self._skipped[holder].add(label)
         self._seen: dict[Any, tuple[str, Any, Wanted]] = {}
         self._children = set(map(id, root.modules() if isinstance(root, nn.Module) else ()))  # whose modes a call holds
@@ -93,6 +93,12 @@ class Contents:
             tensor = self.tensors.get(path)
             lines.setdefault(self.places[path].source, []).append((path, text, tensor is None or hash_of(tensor)))
         return {source: xxhash.xxh3_128_hexdigest(ascii(each).encode()) for source, each in lines.items()}
+
+    def is_current(self) -> bool:
+        """Whether a new walk would find the same. It never is once a file counts, since files are not watched."""
+        described = map(self._described, self.tensors.values())
+        is_same = all(map(str.endswith, map(self.outline.get, self.tensors), described))  # type: ignore[arg-type]
+        return is_same and FILES not in self._wanted and self.watch.is_current()
 
     def changed_in(self, later: "Contents") -> list[Place]:
         """Returns the places at which the outlines differ, or a tensor has been replaced."""
@@ -182,14 +188,9 @@ class Contents:
     def _visit_tensor(self, tensor: torch.Tensor, place: Place) -> None:
         path = place.path
         self.tensors[path] = tensor
-        if nn.parameter.is_lazy(tensor):
-            return
-        self.outline[path] += f" {tensor.dtype} {list(tensor.shape)} {tensor.device.type}"
         if self.reads and GRAD_MODE in self.reads.settings:
             self.watch.reading(getattr, tensor, "requires_grad")
-            self.outline[path] += f" {tensor.requires_grad}"
-        if self.reads and STRIDES in self.reads.settings:
-            self.outline[path] += f" {tensor.stride()}"
+        self.outline[path] += self._described(tensor)
         if self.reads and type(tensor) in (torch.Tensor, nn.Parameter):
             self.watch.references(vars(tensor))
             attributes = public_attributes(tensor)
@@ -198,6 +199,15 @@ class Contents:
                 attributes["grad"] = tensor.grad
             for name, item in attributes.items():
                 self._add(item, None, _inner(place, name))
+
+    def _described(self, tensor: torch.Tensor) -> str:
+        """All that counts of a tensor but its values and attributes."""
+        if nn.parameter.is_lazy(tensor):
+            return ""
+        settings = self.reads.settings if self.reads else ()
+        text = f" {tensor.dtype} {list(tensor.shape)} {tensor.device.type}"
+        text += f" {tensor.requires_grad}" if GRAD_MODE in settings else ""
+        return text + (f" {tensor.stride()}" if STRIDES in settings else "")
 
     def _visit_components(self, value: Any, wanted: Wanted, place: Place) -> None:
         path, is_object = place.path, is_helper(value)
@@ -302,7 +312,8 @@ class Contents:
         for name in sorted(wanted):
             inner = _inner(place, name)
             if inner.path not in self._written:
-                reading = partial(_attribute, module, name) if module else partial(namespace.get, name, ABSENT)
+                is_plain = module is None or (type(module) is ModuleType and name in namespace)
+                reading = partial(namespace.get, name, ABSENT) if is_plain else partial(_attribute, module, name)
                 self.watch.reading(reading)
                 if (value := self._held(namespace, (id(namespace), name), reading)) is not ABSENT:
                     self._add(value, wanted[name], inner._replace(source=place.source or inner.path))
@@ -392,7 +403,7 @@ def _narrowed(value: Any, wanted: Wanted) -> Wanted:
     return None
 
 
-def _attribute(module: ModuleType, name: str) -> Any:
+def _attribute(module: ModuleType | None, name: str) -> Any:
     with suppress(Exception):  # a line that names it need not have read it
         return getattr(module, name)
     return ABSENT

@@ -15,6 +15,7 @@ _MOST_CHANNELS = 8  # that are images of their own, as the sequences of an MR st
 _WITHOUT_KERNELS = (torch.uint16, torch.uint32, torch.uint64)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _UNIT, _UNITS_PER_THREAD, _MOST_BLOCKS = 16, 8, 4096
+_COMPLEMENTED = np.array([[-1], [0]], np.int32)  # the kernel gives the complement of each least key
 
 Extremes = Callable[[], list[list[float]]]  # waits for the minima and the maxima of an input's images
 
@@ -54,6 +55,9 @@ def _scales(inputs: Mapping[str, Any], extremes: Mapping[str, list[list[float]]]
 def _queue_extremes(leaf: Any) -> Extremes:
     if type(leaf) is float:
         return lambda: [[leaf], [leaf]]
+    if leaf.numel() == 1:  # such as a timestep, which is not worth three kernels
+        value = queue_download(leaf.detach())
+        return lambda: [[value().item()]] * 2
     first = 0 if leaf.ndim < 3 else 2 if leaf.ndim > 3 and leaf.shape[1] <= _MOST_CHANNELS else 1
     images = math.prod(leaf.shape[:first])
     if (launch := reductions.launcher(leaf.device)) and suits_kernel(leaf, first):
@@ -84,7 +88,7 @@ def queue_kernel(launch: reductions.Launch, tensor: torch.Tensor, images: int) -
     downloaded = queue_download(keys)
 
     def extremes() -> list[list[float]]:
-        found = downloaded().numpy() ^ np.array([[-1], [0]], np.int32)
+        found = downloaded().numpy() ^ _COMPLEMENTED
         bits = np.where(found < 0, found & 0x7FFFFFFF, ~found)
         if dtype == torch.float16:
             return (bits >> 16).astype(np.int16).view(np.float16).tolist()

@@ -32,10 +32,22 @@ class Changed(Exception):
 class Snapshot:
     """Watches what the plans with these assumptions depend on. `holding` has the assumptions that are true."""
 
-    def __init__(self, module: nn.Module, assumed: Collection[Assumptions], comparisons: Comparisons) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        assumed: Collection[Assumptions],
+        comparisons: Comparisons,
+        earlier: "Snapshot | None" = None,
+    ) -> None:
+        """The walks of an `earlier` snapshot are used again where they still hold."""
         self.assumed, self._comparisons = frozenset(assumed), comparisons
-        wanted = {each.reads for each in assumed} or {Reads()}
-        self.views = {reads: Contents(module, reads, unwatched=comparisons.unwatched) for reads in wanted}
+        wanted, unwatched = {each.reads for each in assumed} or {Reads()}, comparisons.unwatched
+        walks = earlier.walks if earlier else {}
+        self.views = {
+            reads: _still_good(walks.get(reads), unwatched) or Contents(module, reads, unwatched=unwatched)
+            for reads in wanted
+        }
+        self.walks = dict(self.views)  # to which an inventory adds its own
         self._registered = list(registered(module).values())
         tensors = {id(each): each for view in self.views.values() for each in view.tensors.values()}.values()
         self.tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
@@ -84,8 +96,10 @@ class Snapshot:
 class Inventory:
     """All that a module holds as a slow step begins. What forward() reads is known only once there is a plan."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, snapshot: Snapshot | None = None) -> None:
+        """It shares its walks with the `snapshot`, since each takes a tenth of a second in a large network."""
         self.module, self.contents = module, Contents(module)
+        self._walks = snapshot.walks if snapshot else {}
         self._registered = registered(module)
         self._sources: dict[Reads, dict[str, str]] = {}
         self.weights = Weights([*self.contents.tensors.values(), *self._registered.values()])
@@ -104,9 +118,17 @@ class Inventory:
         """Digests of all that was read but those values. What the attributes in `caches` hold counts too."""
         reads = replace(reads, written=reads.written - self.paths_of(caches))
         if reads not in self._sources:
-            view = Contents(self.module, reads, self.contents.held)
-            self._sources[reads] = _digests(view, self.weights, self._registered.values())
+            self._sources[reads] = _digests(self._walk(reads), self.weights, self._registered.values())
         return {source: digest for source, digest in self._sources[reads].items() if source != FILLED}
+
+    def _walk(self, reads: Reads) -> Contents:
+        """Returns the module as it was. Only while it still is so does that equal a snapshot's walk."""
+        if (view := _still_good(self._walks.get(reads), frozenset())) and self.contents.watch.is_current():
+            return view
+        view = Contents(self.module, reads, self.contents.held)
+        if self.contents.watch.is_current():
+            self._walks[reads] = view
+        return view
 
     def assumptions(self, reads: Reads) -> Assumptions:
         """Returns the assumptions of a plan with these reads that is right now."""
@@ -133,7 +155,7 @@ class Inventory:
 
     @cached_property
     def _view(self) -> Contents:
-        return Contents(self.module, Reads(), self.contents.held)
+        return self._walk(Reads())
 
     def frozen_replica(self) -> nn.Module:
         """Returns a replica with copies of the weights as they were. Raises Changed if they differ by now."""
@@ -151,6 +173,10 @@ class Inventory:
         if Weights(copies).digest(copies) != self.weights.digest(originals):
             raise Changed
         return replica
+
+
+def _still_good(view: Contents | None, unwatched: frozenset[str]) -> Contents | None:
+    return view if view and view.unwatched == unwatched and view.is_current() else None
 
 
 def _digests(view: Contents, weights: Weights, left_out: Iterable[torch.Tensor]) -> dict[str, str]:

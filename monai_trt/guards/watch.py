@@ -2,38 +2,42 @@
 
 import ctypes
 import gc
+import sys
 from collections.abc import Callable, Iterable
-from functools import partial
-from itertools import chain, compress
+from functools import cached_property, partial
+from itertools import chain, compress, starmap
 from operator import call, is_not
 from types import MethodType
 from typing import Any
 
+import numpy as np
+
 _BOUNDARY = (None,)  # between two holders, so that an item that moves from one list to the next is seen
 _BY_VALUE = (int, float, str, bytes)
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_ITEMS = list.__basicsize__ - 2 * _WORD  # a list ends with the address of its items, and their capacity
+_VERSION = object.__basicsize__ + _WORD  # a dict begins with its length and its version, as PEP 509 defines it
+_HAS_VERSIONS = sys.version_info < (3, 13)
 
 
 class Watch:
     """Remembers objects and values. Tell it of a thing before reading that thing, so no change falls in between."""
 
     def __init__(self) -> None:
-        self._holders: list[Any] = []
-        self._key_views: list[Iterable[Any]] = []
-        self._keys: list[Any] = []
+        self._dicts, self._others = _Holders(), _Holders()
+        self._passed: bytes | None = None  # the versions at which the dicts were last found the same
         self._readings: list[Callable[[], Any]] = []
-        self._referents: list[Any] = []
         self._values: list[Any] = []
-        self._addresses = b""
 
     def references(self, *holders: Any) -> None:
         """Watches all that the holders refer to directly, such as a list's items or a function's code."""
-        self._holders += *holders, _BOUNDARY
-        self._referents += gc.get_referents(*holders, _BOUNDARY)
+        for holder in holders:
+            if holder is not None:
+                self._group_of(holder).add(holder)
 
     def keys(self, mapping: dict[Any, Any]) -> None:
-        """Watches a dict's keys. If they are strings, `references` sees only its values."""
-        self._key_views.append(dict.keys(mapping))
-        self._keys += self._key_views[-1]
+        """Watches a dict's keys too. If they are strings, `references` sees only its values."""
+        self._group_of(mapping).add_keys(mapping)
 
     def reading(self, function: Callable[..., Any], *args: Any) -> None:
         """Watches what this call returns."""
@@ -41,24 +45,62 @@ class Watch:
         self._values.append(function(*args))
 
     def is_current(self) -> bool:
-        """Whether all are the same objects, or equal numbers or strings."""
-        self._addresses = self._addresses or _addresses(self._referents + self._keys)
-        objects = gc.get_referents(*self._holders)
-        objects += chain.from_iterable(self._key_views)
-        if _addresses(objects) != self._addresses and not _are_same(objects, self._referents + self._keys):
-            return False
-        return _are_same(list(map(call, self._readings)), self._values)
+        """Whether all are the same objects, or equal numbers or strings. Nothing may be added afterwards."""
+        # A network's dicts hold thousands of objects, and to fetch those from memory takes a millisecond.
+        if (versions := self._versions()) != self._passed:
+            if not self._dicts.are_the_same():
+                return False
+            self._passed = versions
+        return self._others.are_the_same() and _are_same(list(map(call, self._readings)), self._values)
+
+    def _group_of(self, holder: Any) -> "_Holders":
+        return self._dicts if _HAS_VERSIONS and type(holder) is dict else self._others
+
+    @cached_property
+    def _versions(self) -> Callable[[], bytes]:
+        """Reads the number that Python changes with each write into a dict, for all dicts at once."""
+        addresses = np.array([id(each) + _VERSION for each in self._dicts.holders if each is not _BOUNDARY], np.intp)
+        if not len(addresses):
+            return bytes
+        first = int(addresses.min())
+        indices = (addresses - first) // _WORD
+        span = ctypes.c_size_t * (int(indices.max()) + 1)
+        return lambda: np.frombuffer(span.from_address(first), np.uintp).take(indices).tobytes()
 
 
-def _addresses(objects: list[Any]) -> bytes:
-    """A tuple ends with the addresses of its items. Comparing those is eight times as fast as `is` for each."""
-    packed = tuple(objects)
-    return ctypes.string_at(id(packed) + tuple.__basicsize__, len(packed) * tuple.__itemsize__)
+class _Holders:
+    """Some objects, with all that they referred to when they were added."""
+
+    def __init__(self) -> None:
+        self.holders: list[Any] = []
+        self._referents: list[Any] = []
+        self._key_views: list[Iterable[Any]] = []
+        self._keys: list[Any] = []
+
+    def add(self, holder: Any) -> None:
+        self.holders += holder, _BOUNDARY
+        self._referents += gc.get_referents(holder, _BOUNDARY)
+
+    def add_keys(self, mapping: dict[Any, Any]) -> None:
+        self._key_views.append(dict.keys(mapping))
+        self._keys += self._key_views[-1]
+
+    def are_the_same(self) -> bool:
+        keys = list(chain.from_iterable(self._key_views))
+        return _are_same(gc.get_referents(*self.holders), self._referents) and _are_same(keys, self._keys)
 
 
 def _are_same(now: list[Any], then: list[Any]) -> bool:
-    others = compress(zip(now, then, strict=True), map(is_not, now, then))
-    return len(now) == len(then) and all(is_as_good(*pair) for pair in others)
+    if len(now) != len(then):
+        return False
+    if _addresses(now) == _addresses(then):
+        return True
+    return all(starmap(is_as_good, compress(zip(now, then, strict=True), map(is_not, now, then))))
+
+
+def _addresses(objects: list[Any]) -> bytes:
+    """Returns the addresses of a list's items. Comparing those is many times as fast as `is` for each."""
+    return ctypes.string_at(ctypes.c_size_t.from_address(id(objects) + _ITEMS).value, len(objects) * _WORD)
 
 
 def is_as_good(now: Any, then: Any) -> bool:
