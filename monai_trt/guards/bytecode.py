@@ -42,10 +42,15 @@ class Listing:
 
     def uses_of_attribute(self, offset: int, name: str) -> set[Use]:
         """Returns the uses of an attribute that the instruction at this offset reads, itself or through C code."""
+        index = self.load_of(offset, name)
+        return {Use()} if index is None else self.uses(index)
+
+    def load_of(self, offset: int, name: str) -> int | None:
+        """Returns the index of the instruction at this offset, if that itself loads the attribute."""
         index = self._by_offset.get(offset)
         if index is None or self.instructions[index].opname not in ATTRIBUTE_LOADS:
-            return {Use()}
-        return self.uses(index) if self.instructions[index].argval == name else {Use()}
+            return None
+        return index if self.instructions[index].argval == name else None
 
     def uses(self, index: int, followed: frozenset[str] = frozenset()) -> set[Use]:
         """Returns the uses of the value that this instruction gives, also through local variables."""

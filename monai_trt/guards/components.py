@@ -51,12 +51,14 @@ from monai_trt.torch_internals import Script, tree_leaves
 
 ABSENT = object()
 STATE = "<state>"  # the label of a hash of what C code keeps, which is None if that cannot be read
+CACHE = "<cache>"  # the label of a cached function's results
 SCALARS = (NoneType, bool, int, float, complex, str, bytes, slice, range, Enum, np.generic, torch.dtype, PurePath)
 LRU_CACHE = type(lru_cache(print))
 _VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _REFERRING = (MethodType, BuiltinFunctionType, partial, property, classmethod, CellType, *_VIEWS)
 _PLAIN_BASES = {object, SimpleNamespace, *CONTAINERS}
 _HEAP_TYPE = 1 << 9
+_AFTER_THE_TABLE = 5  # a cached function refers to the function, a marker, two classes and its attributes
 _uses = count()
 
 
@@ -114,7 +116,9 @@ def components_of(value: Any, is_root: bool = False) -> Components:
         return Components(special)
     members = members_of(value, is_root)
     attributes, items = members or ({}, {})
-    components = Components(attributes | {_label(key, index): item for index, (key, item) in enumerate(items.items())})
+    components = Components(
+        attributes | {label_of(key, index): item for index, (key, item) in enumerate(items.items())}
+    )
     components.update({f"key {index}": key for index, key in enumerate(items) if type(key) not in (str, int)})
     components.update({STATE: _state(value)} if _has_state(value) else {})
     components.members = members
@@ -134,8 +138,7 @@ def _special_components(value: Any) -> dict[str, Any] | None:
     if isinstance(value, torch.ScriptMethod):
         return {"name": value.name, "owner": Script(value.owner).module()}
     if isinstance(value, LRU_CACHE):
-        results = {id(item): item for item in gc.get_referents(value) if not callable(item)}
-        return {"function": value.__wrapped__, "cache": [results[key] for key in sorted(results)]}
+        return {"function": value.__wrapped__, CACHE: by_stable_keys(_cache_of(value)[1])}
     if isinstance(value, _REFERRING):
         return {str(index): item for index, item in enumerate(gc.get_referents(value))}
     if isinstance(value, ContextVar | weakref.ref):
@@ -162,14 +165,15 @@ def watch_components(watch: Watch, value: Any, skipped: set[str]) -> None:
         watch.reading(lambda: len(vars(value)))
         return _each(watch, partial(getattr, value), vars(value))
     if isinstance(value, LRU_CACHE):
-        return watch.references(value, *(item for item in gc.get_referents(value) if type(item) is dict))
+        watch.keys(table := _cache_of(value)[0])
+        return watch.references(table, attributes)
     if isinstance(value, dict) and not skipped and value:
         watch.keys(value)
     if not skipped:
         return watch.references(value, attributes)
     watch.reading(type, value)
     _each(watch, partial(getattr, value), set(slots_of(value)) - skipped)
-    for mapping, label in (attributes, lambda name, _: name), (value, _label):
+    for mapping, label in (attributes, lambda name, _: name), (value, label_of):
         if isinstance(mapping, dict):
             _each(watch, mapping.get, [key for index, key in enumerate(mapping) if label(key, index) not in skipped])
             if "*" not in skipped:
@@ -186,7 +190,8 @@ def _referent(value: Any) -> Any:
         return value.get() if isinstance(value, ContextVar) else value()
 
 
-def _label(key: Any, index: int) -> str:
+def label_of(key: Any, index: int) -> str:
+    """Returns the label of a container's item, from its key and its position."""
     return f"[{key}]" if type(key) is str else f"[#{key if type(key) is int else f'key {index}'}]"
 
 
@@ -252,12 +257,32 @@ def _file_digest(file: str, *_: int) -> str:
         return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
-def may_hold_a_file(function: Any, cache: list[Any]) -> bool:
+def _cache_of(function: Any) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Returns a cached function's own table, and its results by their arguments. A bounded table holds links."""
+    _, *links, table = gc.get_referents(function)[:-_AFTER_THE_TABLE]
+    return table, dict(zip(links[::3], links[1::3], strict=True) if links else table)
+
+
+def by_stable_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
+    """Returns a cache's items under names that do not depend on the order in which it was filled."""
+
+    def spelled(key: Any) -> str:
+        if isinstance(key, tuple):
+            return repr(list(map(spelled, key)))
+        if type(key) is object:  # functools puts one before the keywords
+            return ""
+        return object.__repr__(key) if isinstance(key, nn.Module | torch.Tensor) else repr(key)
+
+    named = {xxhash.xxh3_64_hexdigest(ascii(spelled(key)).encode()): item for key, item in list(mapping.items())}
+    return dict(sorted(named.items()))
+
+
+def may_hold_a_file(function: Any) -> bool:
     """Whether a cached function has results that no arguments explain, or has been given a file's path."""
     code = getattr(unwrapped(function.__wrapped__), "__code__", None)
     if code and not code.co_argcount + code.co_kwonlyargcount and not code.co_flags & inspect.CO_VARARGS:
-        return bool(cache)
-    arguments = [key for table in cache if type(table) is dict for key in table]
+        return True
+    arguments = list(_cache_of(function)[0])
     return any(isinstance(leaf, str | PurePath) and os.path.isfile(leaf) for leaf in tree_leaves(arguments))
 
 

@@ -36,7 +36,7 @@ from monai_trt.plan.reads import (
     instances_of,
 )
 from monai_trt.process.generators import GENERATOR_MODULES, is_global_generator
-from monai_trt.torch_internals import COMPILED_CALL, REGISTRIES, setting_of
+from monai_trt.torch_internals import BUFFERS, COMPILED_CALL, REGISTRIES, setting_of
 
 Held = dict[Any, tuple[Any, Any]]  # values with their components by their ids, and namespaces with one variable each
 
@@ -71,6 +71,7 @@ class Contents:
         self.places: dict[str, Place] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         self.unread: dict[str, Any] = {}  # the attributes and items beside those that were read
+        self.caches: dict[str, Any] = {}  # the results of cached functions, and what a first call has filled
         self.modules: list[nn.Module] = []
         self.held: Held = {}
         self._earlier, self._wanted = earlier or {}, reads.wanted if reads else {}
@@ -79,6 +80,7 @@ class Contents:
         for holder, _, label in (path.rpartition(".") for path in (*self.unwatched, *self._written)):
             self._skipped[holder].add(label)
         self._seen: dict[Any, tuple[str, Any, Wanted]] = {}
+        self._always: dict[str, dict[str, Wanted]] = {}
         self._children = set(map(id, root.modules() if isinstance(root, nn.Module) else ()))  # whose modes a call holds
         self._pending: list[tuple[Any, Wanted, Place]] = []
 
@@ -93,6 +95,11 @@ class Contents:
             tensor = self.tensors.get(path)
             lines.setdefault(self.places[path].source, []).append((path, text, tensor is None or hash_of(tensor)))
         return {source: xxhash.xxh3_128_hexdigest(ascii(each).encode()) for source, each in lines.items()}
+
+    def counted(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns these tensors without those that forward() has not read."""
+        unread = set(map(id, self.unread.values())) - set(map(id, self.tensors.values()))
+        return [tensor for tensor in tensors if id(tensor) not in unread]
 
     def is_current(self) -> bool:
         """Whether a new walk would find the same. It never is once a file counts, since files are not watched."""
@@ -158,6 +165,8 @@ class Contents:
 
     def _visit(self, value: Any, wanted: Wanted, place: Place) -> None:
         if self.reads and place.path in self.reads.filled:
+            if place.source != FILLED:
+                self.caches[place.path] = value
             place = place._replace(source=FILLED)
         path, value = place.path, kinds.unwrapped(value)
         self.places[path] = place
@@ -238,12 +247,10 @@ class Contents:
                 inner = _inner(place, label, None if label[0] == "[" else owner)
                 if is_object and label[0] != "[":
                     inner = inner._replace(attribute=None if label in REGISTRIES else inner.path)
-                if (
-                    isinstance(value, kinds.LRU_CACHE)
-                    and label == "cache"
-                    and not (self.reads and kinds.may_hold_a_file(value, component))
-                ):
-                    inner, component = inner._replace(source=FILLED), component if self.reads else None
+                if label == kinds.CACHE:
+                    self.caches[inner.path] = component
+                    if not (self.reads and kinds.may_hold_a_file(value)):
+                        inner, component = inner._replace(source=FILLED), component if self.reads else None
                 self._add(component, read[label], inner)
         if components.get(kinds.STATE, 0) is None and self.reads:  # so another in its place is compared with PyTorch
             self._add(id(value), None, _inner(place, "<identity>")._replace(source=FILLED))
@@ -267,8 +274,16 @@ class Contents:
             owner = instances_of(type(value))
             attributes = self._wanted.get(owner, {})
             items = dict.fromkeys(label for label in components if attributes is None or not _is_attribute(label))
-            return owner, (attributes or {}) | items | (_ALWAYS if isinstance(value, nn.Module) else {})
+            return owner, (attributes or {}) | items | (self._of_modules(owner) if isinstance(value, nn.Module) else {})
         return None, wanted or dict.fromkeys(components)
+
+    def _of_modules(self, owner: str) -> dict[str, Wanted]:
+        """What counts of any module. A buffer counts only if it was read, by its name or among all."""
+        if owner not in self._always:
+            names = self._wanted.get(owner)
+            is_by_name = names and BUFFERS not in names
+            self._always[owner] = _ALWAYS | {BUFFERS: {f"[{name}]": None for name in names} if is_by_name else None}
+        return self._always[owner]
 
     def _visit_code(self, value: Any, wanted: Wanted, place: Place) -> None:
         """An object's class, a class's bases, and a function's variables."""

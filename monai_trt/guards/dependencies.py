@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 
 from monai_trt.errors import ExportError, ReadsOutside
-from monai_trt.guards.components import STATE
+from monai_trt.guards.components import CACHE, STATE
 from monai_trt.guards.contents import FILLED, Contents, Held, Place
+from monai_trt.guards.entries import entries_of
 from monai_trt.guards.recorder import Recorder
 from monai_trt.plan.reads import Reads
 from monai_trt.torch_internals import FakeTensor, tree_leaves
@@ -26,8 +27,11 @@ def find_reads(module: nn.Module, recorder: Recorder, remembered: frozenset[str]
     def changes(earlier: Held) -> tuple[Contents, dict[str, Place]]:
         reads = replace(recorder.reads(), written=remembered)
         now = Contents(module, reads)
-        changed = Contents(module, reads, earlier).changed_in(now)
-        paths = {_without_index(place.path, now): place for place in changed if place.source != FILLED}
+        before = Contents(module, reads, earlier)
+        changed = [
+            place for place in before.changed_in(now) if place.source != FILLED or _was_edited(place, before, now)
+        ]
+        paths = {_without_index(place.path, now): place for place in changed}
         return now, {path: now.places.get(path, place) for path, place in paths.items()}
 
     now, traced = changes(recorder.reachable.held)
@@ -46,7 +50,13 @@ def find_reads(module: nn.Module, recorder: Recorder, remembered: frozenset[str]
                 f"forward() changes the variable {_name(path)!r} from call to call and depends on it, "
                 "which an engine would freeze. Pass it as an argument."
             )
-    return replace(recorder.reads(), written=remembered.union(again), filled=frozenset(changed.keys() - again.keys()))
+    reads = replace(recorder.reads(), written=remembered.union(again), filled=frozenset(changed.keys() - again.keys()))
+    return replace(reads, entries=frozenset(entries_of(module, reads).items())) if reads.filled or now.caches else reads
+
+
+def _was_edited(place: Place, before: Contents, now: Contents) -> bool:
+    """Whether a place lies in a cached function's result that was there before."""
+    return f".{CACHE}." in place.path and place.path in before.outline and place.path in now.outline
 
 
 def _without_index(path: str, contents: Contents) -> str:

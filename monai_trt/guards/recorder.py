@@ -29,6 +29,7 @@ from torch import nn
 from monai_trt.guards.bytecode import ATTRIBUTE_LOADS, Use, listing_of
 from monai_trt.guards.components import SCALARS, components_of
 from monai_trt.guards.contents import Reachable
+from monai_trt.guards.logged import is_only_logged
 from monai_trt.model.members import is_library
 from monai_trt.plan.reads import (
     CLASSES,
@@ -210,7 +211,10 @@ class Recorder:
         return self._seen[key]
 
     def _note_attribute(self, kind: type, name: str, frame: FrameType) -> Wanted:
-        uses = listing_of(frame.f_code).uses_of_attribute(frame.f_lasti, name)
+        listing = listing_of(frame.f_code)
+        if (index := listing.load_of(frame.f_lasti, name)) is not None and is_only_logged(frame, index):
+            return None
+        uses = listing.uses_of_attribute(frame.f_lasti, name)
         self._note_uses((CLASSES, name), uses)
         return self._note_uses((instances_of(kind), name), uses)
 
@@ -264,6 +268,8 @@ class Recorder:
             if not self._finds_modules and kind in (*ATTRIBUTE_LOADS, "LOAD_GLOBAL") and name in _FINDING_MODULES:
                 self._finds_modules = name != "modules" or listing.instructions[index - 1].argval == "sys"
                 self._instrument_modules()
+            if kind in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF") and is_only_logged(frame, index):
+                continue
             if kind in ATTRIBUTE_LOADS:
                 self._note_uses((CLASSES, name), listing.uses(index))
             elif kind in ("LOAD_GLOBAL", "LOAD_NAME"):

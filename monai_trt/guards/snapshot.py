@@ -73,11 +73,11 @@ class Snapshot:
 
     def _find_what_holds(self) -> None:
         views = self.views if self.assumed else {}
-        weights = self.weights.digest(self._registered if views else ())
+        weights = {reads: self.weights.digest(view.counted(self._registered)) for reads, view in views.items()}
         digests = {reads: _digests(view, self.weights, self._registered) for reads, view in views.items()}
         filled = {reads: digests[reads].pop(FILLED, None) for reads in views}
         self.compared = {reads: self._comparisons.compared_in(view, filled[reads]) for reads, view in views.items()}
-        self.same_weights = {each for each in self.assumed if each.weights == weights}
+        self.same_weights = {each for each in self.assumed if each.weights == weights[each.reads]}
         self.holding = {each for each in self.same_weights if each.sources == digests[each.reads]}
 
     def is_current(self) -> bool:
@@ -101,6 +101,7 @@ class Inventory:
         self.module, self.contents = module, Contents(module)
         self._walks = snapshot.walks if snapshot else {}
         self._registered = registered(module)
+        self._views: dict[Reads, Contents] = {}
         self._sources: dict[Reads, dict[str, str]] = {}
         self.weights = Weights([*self.contents.tensors.values(), *self._registered.values()])
 
@@ -123,16 +124,19 @@ class Inventory:
 
     def _walk(self, reads: Reads) -> Contents:
         """Returns the module as it was. Only while it still is so does that equal a snapshot's walk."""
-        if (view := _still_good(self._walks.get(reads), frozenset())) and self.contents.watch.is_current():
-            return view
-        view = Contents(self.module, reads, self.contents.held)
-        if self.contents.watch.is_current():
-            self._walks[reads] = view
-        return view
+        if reads not in self._views:
+            shared = _still_good(self._walks.get(reads), frozenset())
+            is_same = shared and self.contents.watch.is_current()
+            self._views[reads] = shared if shared and is_same else Contents(self.module, reads, self.contents.held)
+            if is_same or self.contents.watch.is_current():
+                self._walks[reads] = self._views[reads]
+        return self._views[reads]
 
     def assumptions(self, reads: Reads) -> Assumptions:
         """Returns the assumptions of a plan with these reads that is right now."""
-        return Assumptions(reads, self.sources(reads), self.values)
+        return Assumptions(
+            reads, self.sources(reads), self.weights.digest(self._walk(reads).counted(self._registered.values()))
+        )
 
     def differences(self, manifest: Manifest) -> list[str]:
         """The sources that are not as the trace of this plan found them."""
@@ -142,6 +146,7 @@ class Inventory:
                 with suppress(Exception):  # forward() would import it too
                     importlib.import_module(name)
             self._sources.clear()
+            self._views.clear()
             now = self.sources(manifest.reads, manifest.caches)
         return [source for source in manifest.sources | now if now.get(source) != manifest.sources.get(source)]
 
@@ -151,11 +156,7 @@ class Inventory:
 
     def paths_of(self, attributes: Iterable[str]) -> frozenset[str]:
         """Returns the paths of attributes, from their dotted names."""
-        return frozenset(self._view.path_of(*owner_of(self.module, name)) for name in attributes)
-
-    @cached_property
-    def _view(self) -> Contents:
-        return self._walk(Reads())
+        return frozenset(self._walk(Reads()).path_of(*owner_of(self.module, name)) for name in attributes)
 
     def frozen_replica(self) -> nn.Module:
         """Returns a replica with copies of the weights as they were. Raises Changed if they differ by now."""

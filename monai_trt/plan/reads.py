@@ -1,7 +1,7 @@
 """The record of what a forward() has read. It holds names and no objects, so it serves later processes too."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -37,6 +37,8 @@ class Reads:
     settings: frozenset[str] = frozenset()  # torch's functions that were asked for one, STRIDES and EXPORTING
     written: frozenset[str] = frozenset()  # the paths of what each call overwrites, which are not watched
     filled: frozenset[str] = frozenset()  # the paths of caches outside the module, which are watched but in no key
+    # The paths and digests of what those caches held. A later process starts with empty ones, so this is in no key.
+    entries: frozenset[tuple[str, str]] = field(default=frozenset(), compare=False)
 
     @cached_property
     def wanted(self) -> dict[str, Wanted]:
@@ -50,7 +52,7 @@ class Reads:
     @classmethod
     def from_json(cls, data: dict[str, list[Any]]) -> "Reads":
         """Reads the result of `to_json`."""
-        fields: dict[str, Any] = data | {"chains": map(tuple, data.get("chains", ()))}
+        fields: dict[str, Any] = data | {name: map(tuple, data.get(name, ())) for name in ("chains", "entries")}
         return cls(**{name: frozenset(fields.get(name, ())) for name in cls.__dataclass_fields__})
 
 

@@ -1,6 +1,7 @@
 """When an engine that has passed meets PyTorch again, and what PyTorch answers instead."""
 
 import functools
+import logging
 import os
 import random
 import time
@@ -159,3 +160,114 @@ def test_checks_and_branches_that_an_export_leaves_out_still_count(hook, compari
     x[0, 0] = 2.5
     with pytest.raises(ValueError, match="out of range"):
         model(x)
+
+
+class Limits:
+    def __init__(self, high):
+        self.high = high
+
+
+def _cached(decorator):
+    """Each kind gives a function for the limit, and one that edits the setting and empties the cache."""
+    setting = [9]
+    limit = decorator(lambda name, unit: Limits(setting[0]))
+    return lambda: limit("high", unit=1), lambda high: (setting.insert(0, high), limit.cache_clear(), limit("", 0))
+
+
+def _edited():
+    limit = functools.cache(lambda name: Limits(9))
+    return lambda: limit("high"), lambda high: setattr(limit("high"), "high", high)
+
+
+def _in_a_dict():
+    table = {}
+    return lambda: table.setdefault(("high", 1), Limits(9)), lambda high: table.update({("high", 1): Limits(high)})
+
+
+def _in_a_variable():
+    limit = None
+
+    def get():
+        nonlocal limit
+        limit = limit or Limits(9)
+        return limit
+
+    return get, lambda high: setattr(get(), "high", high)
+
+
+CACHES = {
+    "unbounded": lambda: _cached(functools.cache),
+    "bounded": lambda: _cached(functools.lru_cache(4)),
+    "an edited result": _edited,
+    "a dict": _in_a_dict,
+    "a variable": _in_a_variable,
+}
+
+
+@pytest.mark.parametrize("is_filled_early", [False, True])
+@pytest.mark.parametrize("kind", CACHES)
+def test_a_changed_entry_of_a_cache_is_found_though_no_comparison_shows_it(hook, kind, is_filled_early):
+    (limit, change), x = CACHES[kind](), rand().sigmoid()
+    if is_filled_early:
+        limit()
+    hook(model := Net(lambda self, x: x.clamp(max=limit().high)))(x)
+    change(2)
+    model(x)
+    check(model, x * 5)
+    assert record(model).builds == 2
+
+
+def test_other_entries_of_a_cache_build_nothing_and_a_kept_graph_is_checked_too(hook):
+    limits, x = {"high": 9}, rand().sigmoid()
+    limit = functools.lru_cache(2)(lambda name: limits.get(name))
+    limit("high"), limit("other")
+    check(model := hook(Net(lambda self, x: self.linear(x) + x.clamp(max=limit("high")))), x)
+    for name in "abc":
+        limit(name), limit(name * 2), check(model, x)
+    limit.cache_clear()
+    check(again := hook(unhooked(model)), x)
+    assert (record(model).builds, record(again).builds) == (1, 0)
+    limits["high"] = 2
+    limit.cache_clear(), model.linear.reset_parameters()
+    check(model, x), check(model, x * 5)
+
+
+def test_state_in_a_cached_result_is_refused(hook):
+    calls = functools.cache(lambda name: Limits(0))
+    calls("steps")
+
+    def forward(self, x):
+        calls("steps").high += 1
+        return x * 2 if calls("steps").high > 100 else x + 1
+
+    with pytest.raises(ExportError, match="'high' from call to call"):
+        hook(Net(forward))(rand())
+
+
+def test_a_counter_that_is_only_logged_soon_costs_nothing(hook, comparisons):
+    def forward(self, x):
+        self.log.debug(f"step {self.step} of {steps}")
+        print("step", self.step + 1)
+        return self.linear(x)
+
+    model, x = hook(Net(forward)), rand()
+    model.log = logging.getLogger("steps")
+    for steps in range(8):
+        model.step = steps
+        check(model, x)
+    assert (len(comparisons), record(model).builds) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("read", "builds"),
+    [(lambda m: 0, 1), (lambda m: m.step, 3), (lambda m: sum(m.buffers()), 3), (lambda m: m.state_dict()["step"], 3)],
+)
+def test_a_buffer_counts_only_if_it_is_read(hook, read, builds):
+    model, x = Net(lambda self, x: self.linear(x) + read(self)), rand()
+    model.register_buffer("step", torch.zeros(()))
+    check(hook(model), x)
+    model.step += 1
+    check(model, x)
+    model.step = model.step + 1
+    check(model, x)
+    assert record(model).builds == builds

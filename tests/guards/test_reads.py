@@ -162,6 +162,15 @@ def test_a_librarys_own_cache_is_not_watched(model):
     assert first.is_current()
 
 
+def test_the_globals_of_our_applications_count(model, monkeypatch):
+    application = ModuleType("monai_trt.maisi.stage")
+    exec("GAIN = 1\ndef gain(model): return GAIN", vars(application))
+    monkeypatch.setitem(sys.modules, application.__name__, application)
+    _, first = _watched(model, application.gain)
+    application.GAIN = 2
+    assert not Snapshot(model, first.assumed, Comparisons()).holding
+
+
 def test_what_lies_beside_it_is_in_no_key(model, monkeypatch):
     _, first = _watched(model, lambda m: TABLE["gain"] * m.window.high * int(os.environ["GAIN"]))
     monkeypatch.setitem(TABLE, "epoch", 1)
