@@ -9,6 +9,7 @@ import pickle
 import sys
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
@@ -121,6 +122,7 @@ def components_of(value: Any, is_root: bool = False) -> Components:
     )
     components.update({f"key {index}": key for index, key in enumerate(items) if type(key) not in (str, int)})
     components.update({STATE: _state(value)} if _has_state(value) else {})
+    components.update({"<factory>": value.default_factory} if isinstance(value, defaultdict) else {})
     components.members = members
     return components
 
@@ -142,7 +144,7 @@ def _special_components(value: Any) -> dict[str, Any] | None:
     if isinstance(value, _REFERRING):
         return {str(index): item for index, item in enumerate(gc.get_referents(value))}
     if isinstance(value, ContextVar | weakref.ref):
-        return {"value": _referent(value)}
+        return {"<value>": _referent(value)}
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         return {"shape": value.shape, "items": value.ravel().tolist()}
     return None
@@ -227,6 +229,8 @@ def _has_foreign_base(kind: type) -> bool:
 
 
 def _state(value: Any) -> int | None:
+    if isinstance(value, np.ma.MaskedArray):
+        return hash((_state(np.asarray(value)), _state(np.ma.getmaskarray(value))))
     if isinstance(value, np.ndarray):
         plain = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
         return xxhash.xxh3_64_intdigest(plain.data, xxhash.xxh32_intdigest(f"{value.dtype}{value.shape}".encode()))

@@ -11,8 +11,10 @@ from functools import cached_property, partial
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import xxhash
+from monai.data import MetaTensor
 from torch import nn
 
 from monai_trt.guards import components as kinds
@@ -171,8 +173,7 @@ class Contents:
         path, value = place.path, kinds.unwrapped(value)
         self.places[path] = place
         if isinstance(value, SCALARS):
-            self.outline[path] = repr(value)
-            return
+            return self._visit_scalar(value, place)
         if (name := kinds.name_of(value)) is not None:
             self.outline[path] = name
             return
@@ -194,15 +195,27 @@ class Contents:
         else:
             self._visit_components(value, wanted, place)
 
+    def _visit_scalar(self, value: Any, place: Place) -> None:
+        """A few can change: a row of a NumPy table, and the attributes of a program's own, as of an enum's member."""
+        self.outline[place.path] = repr(value)
+        if isinstance(value, np.void):
+            self.watch.reading(value.tobytes)
+        elif hasattr(value, "__dict__") and not is_library(type(value).__module__) and id(value) not in self._seen:
+            self._seen[id(value)] = place.path, value, None
+            self.watch.references(vars(value))
+            for name, item in list(vars(value).items()):
+                if name == "_value_" or not name.endswith("_"):
+                    self._add(item, None, _inner(place, name))
+
     def _visit_tensor(self, tensor: torch.Tensor, place: Place) -> None:
         path = place.path
         self.tensors[path] = tensor
         if self.reads and GRAD_MODE in self.reads.settings:
             self.watch.reading(getattr, tensor, "requires_grad")
         self.outline[path] += self._described(tensor)
-        if self.reads and type(tensor) in (torch.Tensor, nn.Parameter):
+        if self.reads and type(tensor) in (torch.Tensor, nn.Parameter, MetaTensor):
             self.watch.references(vars(tensor))
-            attributes = public_attributes(tensor)
+            attributes = public_attributes(tensor) | ({"meta": tensor.meta} if isinstance(tensor, MetaTensor) else {})
             if "grad" in (self._wanted.get(CLASSES) or ()) and tensor.is_leaf:
                 self.watch.reading(getattr, tensor, "grad")
                 attributes["grad"] = tensor.grad
@@ -280,7 +293,7 @@ class Contents:
     def _of_modules(self, owner: str) -> dict[str, Wanted]:
         """What counts of any module. A buffer counts only if it was read, by its name or among all."""
         if owner not in self._always:
-            names = self._wanted.get(owner)
+            names = self._wanted.get(owner) or {}
             is_by_name = names and BUFFERS not in names
             self._always[owner] = _ALWAYS | {BUFFERS: {f"[{name}]": None for name in names} if is_by_name else None}
         return self._always[owner]

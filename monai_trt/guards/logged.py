@@ -15,8 +15,8 @@ _LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 _LOGGING = [print, *(getattr(owner, name) for owner in (logging, logging.Logger) for name in _LEVELS)]
 _VARIABLES = ("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")
 # What computes a value from others, and neither branches nor stores.
-_PLAIN = (*_VARIABLES, *ATTRIBUTE_LOADS, "LOAD_CONST", "PUSH_NULL", "KW_NAMES", "CALL")
-_PLAIN += ("FORMAT_VALUE", "BUILD_STRING", "BUILD_TUPLE", "BINARY_OP", "BINARY_SUBSCR")
+_PLAIN = {*_VARIABLES, *ATTRIBUTE_LOADS, "LOAD_CONST", "PUSH_NULL", "KW_NAMES", "CALL"}
+_PLAIN |= {"FORMAT_VALUE", "BUILD_STRING", "BUILD_TUPLE", "BINARY_OP", "BINARY_SUBSCR"}
 
 
 def is_only_logged(frame: FrameType, index: int) -> bool:

@@ -47,7 +47,7 @@ class Snapshot:
             reads: _still_good(walks.get(reads), unwatched) or Contents(module, reads, unwatched=unwatched)
             for reads in wanted
         }
-        self.walks = dict(self.views)  # to which an inventory adds its own
+        self.walks: dict[Reads, Contents] = dict(self.views)  # to which an inventory adds its own
         self._registered = list(registered(module).values())
         tensors = {id(each): each for view in self.views.values() for each in view.tensors.values()}.values()
         self.tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]

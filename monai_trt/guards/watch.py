@@ -65,7 +65,7 @@ class Watch:
         first = int(addresses.min())
         indices = (addresses - first) // _WORD
         span = ctypes.c_size_t * (int(indices.max()) + 1)
-        return lambda: np.frombuffer(span.from_address(first), np.uintp).take(indices).tobytes()
+        return lambda: np.frombuffer(memoryview(span.from_address(first)), np.uintp).take(indices).tobytes()
 
 
 class _Holders:

@@ -6,6 +6,7 @@ import contextvars
 import copy
 import ctypes
 import dataclasses
+import enum
 import functools
 import importlib
 import logging
@@ -13,6 +14,7 @@ import operator
 import os
 import sys
 import threading
+import weakref
 from types import ModuleType, SimpleNamespace
 from unittest.mock import patch
 
@@ -69,6 +71,9 @@ def model(monkeypatch, tmp_path):
     model.window, model.arguments, model.array = Window(), argparse.Namespace(gain=1), np.ones(2**15)
     model.package, model.function, model.dispatched = "installed", installed.gain, functools.singledispatch(lambda _: 1)
     model.shared, model.local, model.logger = ctypes.c_int(1), threading.local(), logging.getLogger(str(tmp_path))
+    model.organ, model.atlas = enum.Enum("Organ", {"LIVER": [1]}).LIVER, MetaTensor(torch.ones(2))
+    model.masked, model.row = np.ma.array([1, 2], mask=False), np.ones(1, [("gain", "f4")])[0]
+    model.weak = weakref.WeakValueDictionary(arguments=model.arguments)
     return model
 
 
@@ -109,6 +114,11 @@ READS = {
     "a thread's own": (lambda m: getattr(m.local, "gain", 1), _set("local.gain")),
     "a context variable": (lambda m: VARIABLE.get(), lambda m: VARIABLE.set(2)),
     "singledispatch": (lambda m: m.dispatched(0), lambda m: m.dispatched.register(int, lambda _: 2)),
+    "an enum's member": (lambda m: m.organ.value[0], lambda m: m.organ.value.insert(0, 2)),
+    "an atlas's affine": (lambda m: m.atlas.affine.sum(), _set("atlas.affine", 2 * torch.eye(4))),
+    "an array's mask": (lambda m: m.masked.sum(), lambda m: m.masked.mask.put(0, True)),
+    "a table's row": (lambda m: m.row["gain"], lambda m: operator.setitem(m.row, "gain", 2)),
+    "a weak dict": (lambda m: m.weak["arguments"].gain, _set("arguments.gain")),
     "a logger's level": (lambda m: m.logger.isEnabledFor(1), lambda m: m.logger.setLevel(1)),
 }
 
