@@ -18,8 +18,9 @@ from monai_trt.call.regroup import regroup
 from monai_trt.call.signature import Call
 from monai_trt.dispatch import parts
 from monai_trt.dispatch.caches import Caches
-from monai_trt.dispatch.dispatcher import Answer, Dispatcher
-from monai_trt.dispatch.failures import NewFailure, ToleranceUnreachable
+from monai_trt.dispatch.constant import ConstantWindows
+from monai_trt.dispatch.dispatcher import Answer
+from monai_trt.dispatch.failures import ConstantInput, NewFailure, ToleranceUnreachable
 from monai_trt.dispatch.training import Training
 from monai_trt.errors import (
     ArgumentError,
@@ -71,7 +72,8 @@ class Hook:
         self._status = Status()
         reference = uncompiled_forward(self.module) or self.original
         self.loader = Loader(self.module, reference, self.options, Store(self.base_path), self._log, self._status)
-        self._dispatcher = Dispatcher(self.loader)
+        self._windows = ConstantWindows(self.loader)
+        self._dispatcher = self._windows.dispatcher
         self._training = Training(self.module)
         self._caches = Caches(self.module, reference)
         self._overflow = OverflowWatch()
@@ -107,6 +109,7 @@ class Hook:
     def detach(self) -> None:
         """Frees the engines, and gives the module its own forward() back."""
         self._dispatcher.close()
+        self._windows.clear()
         self._attached = False  # somebody may still hold the hook, or have wrapped it
         attributes = vars(self.module)
         del attributes[HOOK_ATTRIBUTE]
@@ -150,12 +153,19 @@ class Hook:
             return self._hook_copy(caller).forward(*args, **kwargs)  # it was copied in some other way
         if is_bypassed() or not self._attached:
             return self.original(*args, **kwargs)
+        constant = None
         try:
             return regroup(self._run_engine(args, kwargs), self.options)
+        except ConstantInput as cause:
+            constant = cause.call, cause.snapshot
         except (NeedsPyTorch, TrtCompileError) as cause:
             failed, checked = self._leave_to_pytorch(cause), False
         except CheckError:  # PyTorch raises its own error, or answers if only the engine's rounding failed the check
             failed, checked = None, torch.cuda.is_initialized()
+        if constant:
+            with self._lock:
+                self._status.constant_calls += 1
+            return regroup(self._windows.pytorchs_answer(*constant), self.options)
         if failed:
             self._prepare_parts(failed)
             load_all(self.module)
@@ -176,7 +186,7 @@ class Hook:
         if self._caches.were_changed():
             self._dispatcher.drop(lambda plan: bool(plan.manifest.caches))
             self._dispatcher.comparisons.clear()  # a cache that was emptied may be filled from a file
-        return self._dispatcher.answer(args, kwargs)
+        return self._windows.answer(args, kwargs)
 
     def _run_engine(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, runner, tensors, _ = answer = self.answer(args, kwargs)
@@ -247,10 +257,12 @@ class Hook:
     def unload(self) -> None:
         """Frees the engines, and remembers their plans for `load_prepared`."""
         self._dispatcher.unload()
+        self._windows.clear()
 
     def release(self) -> None:
         """Frees the engines, and forgets their plans and earlier failures."""
         self._dispatcher.release()
+        self._windows.clear()
 
     def status(self, name: str) -> Status:
         """Returns a copy of the status, under this name."""
