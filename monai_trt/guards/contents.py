@@ -11,8 +11,10 @@ from functools import cached_property, partial
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import xxhash
+from monai.data import MetaTensor
 from torch import nn
 
 from monai_trt.guards import components as kinds
@@ -36,7 +38,7 @@ from monai_trt.plan.reads import (
     instances_of,
 )
 from monai_trt.process.generators import GENERATOR_MODULES, is_global_generator
-from monai_trt.torch_internals import COMPILED_CALL, REGISTRIES, setting_of
+from monai_trt.torch_internals import BUFFERS, COMPILED_CALL, REGISTRIES, setting_of
 
 Held = dict[Any, tuple[Any, Any]]  # values with their components by their ids, and namespaces with one variable each
 
@@ -66,19 +68,21 @@ class Contents:
 
         The values in `earlier` are seen as they were then. The unread attributes in `unwatched` may change.
         """
-        self.root, self.reads, self.watch = root, reads, Watch()
+        self.root, self.reads, self.watch, self.unwatched = root, reads, Watch(), frozenset(unwatched)
         self.outline: dict[str, str] = {}
         self.places: dict[str, Place] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         self.unread: dict[str, Any] = {}  # the attributes and items beside those that were read
+        self.caches: dict[str, Any] = {}  # the results of cached functions, and what a first call has filled
         self.modules: list[nn.Module] = []
         self.held: Held = {}
         self._earlier, self._wanted = earlier or {}, reads.wanted if reads else {}
         self._written = reads.written if reads else frozenset()
         self._skipped: dict[str, set[str]] = defaultdict(set)  # the labels that are not watched, by their holder's path
-        for holder, _, label in (path.rpartition(".") for path in (*unwatched, *self._written)):
+        for holder, _, label in (path.rpartition(".") for path in (*self.unwatched, *self._written)):
             self._skipped[holder].add(label)
         self._seen: dict[Any, tuple[str, Any, Wanted]] = {}
+        self._always: dict[str, dict[str, Wanted]] = {}
         self._children = set(map(id, root.modules() if isinstance(root, nn.Module) else ()))  # whose modes a call holds
         self._pending: list[tuple[Any, Wanted, Place]] = []
 
@@ -93,6 +97,17 @@ class Contents:
             tensor = self.tensors.get(path)
             lines.setdefault(self.places[path].source, []).append((path, text, tensor is None or hash_of(tensor)))
         return {source: xxhash.xxh3_128_hexdigest(ascii(each).encode()) for source, each in lines.items()}
+
+    def counted(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns these tensors without those that forward() has not read."""
+        unread = set(map(id, self.unread.values())) - set(map(id, self.tensors.values()))
+        return [tensor for tensor in tensors if id(tensor) not in unread]
+
+    def is_current(self) -> bool:
+        """Whether a new walk would find the same. It never is once a file counts, since files are not watched."""
+        described = map(self._described, self.tensors.values())
+        is_same = all(map(str.endswith, map(self.outline.get, self.tensors), described))  # type: ignore[arg-type]
+        return is_same and FILES not in self._wanted and self.watch.is_current()
 
     def changed_in(self, later: "Contents") -> list[Place]:
         """Returns the places at which the outlines differ, or a tensor has been replaced."""
@@ -152,12 +167,13 @@ class Contents:
 
     def _visit(self, value: Any, wanted: Wanted, place: Place) -> None:
         if self.reads and place.path in self.reads.filled:
+            if place.source != FILLED:
+                self.caches[place.path] = value
             place = place._replace(source=FILLED)
         path, value = place.path, kinds.unwrapped(value)
         self.places[path] = place
         if isinstance(value, SCALARS):
-            self.outline[path] = repr(value)
-            return
+            return self._visit_scalar(value, place)
         if (name := kinds.name_of(value)) is not None:
             self.outline[path] = name
             return
@@ -179,25 +195,41 @@ class Contents:
         else:
             self._visit_components(value, wanted, place)
 
+    def _visit_scalar(self, value: Any, place: Place) -> None:
+        """A few can change: a row of a NumPy table, and the attributes of a program's own, as of an enum's member."""
+        self.outline[place.path] = repr(value)
+        if isinstance(value, np.void):
+            self.watch.reading(value.tobytes)
+        elif hasattr(value, "__dict__") and not is_library(type(value).__module__) and id(value) not in self._seen:
+            self._seen[id(value)] = place.path, value, None
+            self.watch.references(vars(value))
+            for name, item in list(vars(value).items()):
+                if name == "_value_" or not name.endswith("_"):
+                    self._add(item, None, _inner(place, name))
+
     def _visit_tensor(self, tensor: torch.Tensor, place: Place) -> None:
         path = place.path
         self.tensors[path] = tensor
-        if nn.parameter.is_lazy(tensor):
-            return
-        self.outline[path] += f" {tensor.dtype} {list(tensor.shape)} {tensor.device.type}"
         if self.reads and GRAD_MODE in self.reads.settings:
             self.watch.reading(getattr, tensor, "requires_grad")
-            self.outline[path] += f" {tensor.requires_grad}"
-        if self.reads and STRIDES in self.reads.settings:
-            self.outline[path] += f" {tensor.stride()}"
-        if self.reads and type(tensor) in (torch.Tensor, nn.Parameter):
+        self.outline[path] += self._described(tensor)
+        if self.reads and type(tensor) in (torch.Tensor, nn.Parameter, MetaTensor):
             self.watch.references(vars(tensor))
-            attributes = public_attributes(tensor)
+            attributes = public_attributes(tensor) | ({"meta": tensor.meta} if isinstance(tensor, MetaTensor) else {})
             if "grad" in (self._wanted.get(CLASSES) or ()) and tensor.is_leaf:
                 self.watch.reading(getattr, tensor, "grad")
                 attributes["grad"] = tensor.grad
             for name, item in attributes.items():
                 self._add(item, None, _inner(place, name))
+
+    def _described(self, tensor: torch.Tensor) -> str:
+        """All that counts of a tensor but its values and attributes."""
+        if nn.parameter.is_lazy(tensor):
+            return ""
+        settings = self.reads.settings if self.reads else ()
+        text = f" {tensor.dtype} {list(tensor.shape)} {tensor.device.type}"
+        text += f" {tensor.requires_grad}" if GRAD_MODE in settings else ""
+        return text + (f" {tensor.stride()}" if STRIDES in settings else "")
 
     def _visit_components(self, value: Any, wanted: Wanted, place: Place) -> None:
         path, is_object = place.path, is_helper(value)
@@ -228,12 +260,10 @@ class Contents:
                 inner = _inner(place, label, None if label[0] == "[" else owner)
                 if is_object and label[0] != "[":
                     inner = inner._replace(attribute=None if label in REGISTRIES else inner.path)
-                if (
-                    isinstance(value, kinds.LRU_CACHE)
-                    and label == "cache"
-                    and not (self.reads and kinds.may_hold_a_file(value, component))
-                ):
-                    inner, component = inner._replace(source=FILLED), component if self.reads else None
+                if label == kinds.CACHE:
+                    self.caches[inner.path] = component
+                    if not (self.reads and kinds.may_hold_a_file(value)):
+                        inner, component = inner._replace(source=FILLED), component if self.reads else None
                 self._add(component, read[label], inner)
         if components.get(kinds.STATE, 0) is None and self.reads:  # so another in its place is compared with PyTorch
             self._add(id(value), None, _inner(place, "<identity>")._replace(source=FILLED))
@@ -257,8 +287,16 @@ class Contents:
             owner = instances_of(type(value))
             attributes = self._wanted.get(owner, {})
             items = dict.fromkeys(label for label in components if attributes is None or not _is_attribute(label))
-            return owner, (attributes or {}) | items | (_ALWAYS if isinstance(value, nn.Module) else {})
+            return owner, (attributes or {}) | items | (self._of_modules(owner) if isinstance(value, nn.Module) else {})
         return None, wanted or dict.fromkeys(components)
+
+    def _of_modules(self, owner: str) -> dict[str, Wanted]:
+        """What counts of any module. A buffer counts only if it was read, by its name or among all."""
+        if owner not in self._always:
+            names = self._wanted.get(owner) or {}
+            is_by_name = names and BUFFERS not in names
+            self._always[owner] = _ALWAYS | {BUFFERS: {f"[{name}]": None for name in names} if is_by_name else None}
+        return self._always[owner]
 
     def _visit_code(self, value: Any, wanted: Wanted, place: Place) -> None:
         """An object's class, a class's bases, and a function's variables."""
@@ -302,7 +340,8 @@ class Contents:
         for name in sorted(wanted):
             inner = _inner(place, name)
             if inner.path not in self._written:
-                reading = partial(_attribute, module, name) if module else partial(namespace.get, name, ABSENT)
+                is_plain = module is None or (type(module) is ModuleType and name in namespace)
+                reading = partial(namespace.get, name, ABSENT) if is_plain else partial(_attribute, module, name)
                 self.watch.reading(reading)
                 if (value := self._held(namespace, (id(namespace), name), reading)) is not ABSENT:
                     self._add(value, wanted[name], inner._replace(source=place.source or inner.path))
@@ -392,7 +431,7 @@ def _narrowed(value: Any, wanted: Wanted) -> Wanted:
     return None
 
 
-def _attribute(module: ModuleType, name: str) -> Any:
+def _attribute(module: ModuleType | None, name: str) -> Any:
     with suppress(Exception):  # a line that names it need not have read it
         return getattr(module, name)
     return ABSENT
