@@ -44,6 +44,7 @@ class Options:
     kernels: str = "auto"
     is_part: bool = False  # no key of `args`: the hook was placed by a parent that failed
     build: bool = True
+    max_builds: int | None = None
     dynamic: bool = True
 
     def notes(self) -> list[str]:
@@ -157,6 +158,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "dynamic": flag,
     "hoist": _names,
     "kernels": partial(choice, choices=("auto", "portable", "none")),
+    "max_builds": partial(integer, least=1),
     "max_engines": partial(integer, least=1),
 }
 OPTION_NAMES = frozenset(_PARSERS)

@@ -33,6 +33,7 @@ class Status:
     plans: list[str] = field(default_factory=list)
     speedup: float | None = None  # PyTorch's time over the engine's, when the latest plan was verified
     refits: int = 0  # those of the builds that needed no export
+    constant_calls: int = 0  # on constant images, which got PyTorch's answer and are no fallback
 
 
 class Announcement(str):

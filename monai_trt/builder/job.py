@@ -16,6 +16,7 @@ from monai_trt.errors import NeedsPyTorch, ToleranceError, VerifyError
 from monai_trt.export.probe import Probe
 from monai_trt.guards.comparisons import Comparisons
 from monai_trt.guards.dependencies import find_reads
+from monai_trt.guards.entries import require_same_entries
 from monai_trt.guards.recorder import Recorder
 from monai_trt.guards.snapshot import Changed, Inventory, Snapshot
 from monai_trt.model.eager import fill_caches
@@ -49,6 +50,8 @@ class BuildJob:
         if kept:
             reads, caches = kept.record.manifest.reads, kept.record.manifest.caches
             reference = builder.eager.run(call, kept.record.manifest) if builder.options.verify else None
+            if reference:
+                require_same_entries(inventory.module, reads)
         else:
             (reads, reference), caches = self._reads(call, probed(), recorder), probed().caches
         assumed, sources = inventory.assumptions(reads), inventory.sources(reads, caches)

@@ -99,6 +99,8 @@ class Loader:
         """
         if not self.options.build:  # before the locks, which another's build may hold
             raise CacheMiss(call, inventory, self.options, self._environment(call)).error(self.store)
+        if self.status.builds >= (self.options.max_builds or math.inf):
+            raise NeedsPyTorch(f"It would need more than max_builds={self.options.max_builds} engines.")
         with shown(self.log) as progress, exclusive(), self.store.locked() as folder:
             if {plan.data for plan in self.stored(call, inventory)} - {plan.data for plan in tried}:
                 progress.stop()

@@ -1,7 +1,7 @@
 """Windows whose images are constant, as those of the air around a CT are.
 
 A norm amplifies PyTorch's own rounding on them, so no engine may meet it, and to meet it says little. They therefore
-never cause a build or a repair. Where no engine passes on them, they get PyTorch's answer, which is kept.
+cause no repair, and no build but a first. Where no engine passes on them, they get PyTorch's answer, which is kept.
 """
 
 import math

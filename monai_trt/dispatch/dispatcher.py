@@ -13,7 +13,7 @@ from monai_trt.call.ranges import check_range
 from monai_trt.call.scales import Scales
 from monai_trt.call.signature import Call, read_call, read_signature
 from monai_trt.dispatch.branching import Branching
-from monai_trt.dispatch.failures import Failures, ToleranceUnreachable
+from monai_trt.dispatch.failures import ConstantInput, Failures, NotBuilt, ToleranceUnreachable
 from monai_trt.dispatch.folds import Folds
 from monai_trt.dispatch.resolver import RunnerResolver, comparison_key, cost, was_compared
 from monai_trt.dispatch.runner_cache import RunnerCache, narrowest
@@ -47,7 +47,8 @@ class Answer(NamedTuple):
 class Dispatcher:
     """Holds the runners of one hooked module, and has the right one compute each call."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, may_build: Callable[[Call, Scales, Snapshot], bool]) -> None:
+        self._may_build = may_build
         self.loaded = RunnerCache(loader.options.max_engines, loader.log)
         self._loader, self._options = loader, loader.options
         self._signature = read_signature(loader.forward)
@@ -74,9 +75,9 @@ class Dispatcher:
         self.release()
         self._folds.close()
 
-    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any], checks_first: bool = False) -> Answer:
         """Computes a call in an engine, which is loaded or built if need be. Raises if it can have none."""
-        answer = self._answer_fast(args, kwargs) if self._is_warm else None
+        answer = self._answer_fast(args, kwargs) if self._is_warm and not checks_first else None
         answer = answer or _with_retries(self._answer_checked, args, kwargs)
         self._branching.require_met(answer.runner, answer.call)
         return answer
@@ -187,7 +188,7 @@ class Dispatcher:
         return self._renew()
 
     def _renew(self) -> Snapshot:
-        return self._adopt(Snapshot(self._loader.module, self._assumed(), self.comparisons))
+        return self._adopt(Snapshot(self._loader.module, self._assumed(), self.comparisons, self._snapshot))
 
     def _adopt(self, snapshot: Snapshot) -> Snapshot:
         self._folds.meet({each.weights for each in snapshot.same_weights})
@@ -211,6 +212,7 @@ class Dispatcher:
 
     def _resolve(self, call: Call, scales: Scales, suspect: Runner | None = None, failed: bool = False) -> Runner:
         """With `failed`, an automatic range could not run the call, so it gets a plan of its own."""
+        may_build = self._may_build(call, scales, self._snapshot or self._current())
         with self._slow:
             snapshot = self._current()
             if snapshot.training != call.spec.training:
@@ -224,7 +226,11 @@ class Dispatcher:
                 resolver = partial(
                     RunnerResolver, self._loader, self.loaded, self.comparisons, snapshot, call=call, scales=scales
                 )
-                runner = self._made(call, snapshot, lambda whole: resolver(whole).runner(suspect, failed))
+                runner = self._made(
+                    call, snapshot, lambda whole: resolver(whole, may_build=may_build).runner(suspect, failed)
+                )
+            except NotBuilt:
+                raise ConstantInput(call, self._current()) from None
             except ToleranceUnreachable as unreachable:
                 self._failures.note_unreachable(unreachable, call, self._current())
                 raise
@@ -258,7 +264,7 @@ class Dispatcher:
         self._loader.backend(call.spec)  # if there is none, the parts would have none either
 
     def _made(self, call: Call, snapshot: Snapshot, make: Callable[[Inventory], Made]) -> Made:
-        inventory = Inventory(self._loader.module)
+        inventory = Inventory(self._loader.module, snapshot)
         try:
             return make(inventory)
         except (OptionError, ReferenceMemoryError, ToleranceUnreachable):

@@ -31,6 +31,18 @@ class ToleranceUnreachable(NeedsPyTorch):
         self.causes = causes
 
 
+class NotBuilt(Exception):
+    """No engine passes on this call, and it may not get a new one."""
+
+
+class ConstantInput(NeedsPyTorch):
+    """No engine passes on this call's constant windows. `snapshot` is the module's present state."""
+
+    def __init__(self, call: Call, snapshot: Snapshot) -> None:
+        super().__init__("Its input is constant. Engines answer other inputs.")
+        self.call, self.snapshot = call, snapshot
+
+
 class _Failure(NamedTuple):
     error: Exception  # a copy, which has no traceback to hold tensors
     inventory: Inventory

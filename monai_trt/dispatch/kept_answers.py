@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from monai_trt.builder.exclusive import exclusive
 from monai_trt.builder.loader import Loader
 from monai_trt.call import tree
 from monai_trt.call.signature import Call
@@ -20,6 +19,7 @@ from monai_trt.model.eager import bypass_hooks
 from monai_trt.plan.manifest import Manifest
 from monai_trt.plan.plan import Assumptions
 from monai_trt.plan.reads import EXPORTING
+from monai_trt.process.exclusive import exclusive
 from monai_trt.process.isolation import uncompiled
 from monai_trt.process.locks import Lock
 

@@ -8,7 +8,7 @@ from monai_trt.builder.loader import Loader
 from monai_trt.builder.verify import is_nonconstant
 from monai_trt.call.scales import Scales, described, is_size, kind_of
 from monai_trt.call.signature import Call
-from monai_trt.dispatch.failures import ToleranceUnreachable
+from monai_trt.dispatch.failures import NotBuilt, ToleranceUnreachable
 from monai_trt.dispatch.runner_cache import RunnerCache
 from monai_trt.errors import (
     BuildError,
@@ -19,6 +19,7 @@ from monai_trt.errors import (
     VerifyError,
 )
 from monai_trt.guards.comparisons import Comparisons
+from monai_trt.guards.entries import require_same_entries
 from monai_trt.guards.snapshot import Changed, Inventory, Snapshot
 from monai_trt.plan.plan import Plan
 from monai_trt.runtime.runner import Runner
@@ -60,6 +61,7 @@ class RunnerResolver:
     inventory: Inventory
     call: Call
     scales: Scales
+    may_build: bool  # which a call with constant windows may not
 
     def runner(self, suspect: Runner | None, is_exact: bool = False) -> Runner:
         """Returns a verified runner. `suspect` gave non-finite values, so it is verified even within its range.
@@ -83,7 +85,7 @@ class RunnerResolver:
                 try:
                     if runner is not suspect and not self._beyond(plan):
                         self._compare(runner)
-                    return self._chosen(self._verified_for_call(runner, runner is suspect), misses)
+                    return self._chosen(self._up_to_date(self._verified_for_call(runner, runner is suspect)), misses)
                 except _Outdated:
                     is_outdated = True
                 except ReferenceMemoryError:
@@ -94,6 +96,8 @@ class RunnerResolver:
                     if not _is_automatic(plan):
                         raise
                     self._note_miss(runner, VerifyError(str(error)), misses)
+        if plans or is_nonconstant(self.call, self.scales):  # the first plan is built on any call, such as a warm-up
+            self._require_may_build(misses)
         if is_outdated or (not misses and causes is None):
             return self._built(stored, is_outdated, is_exact)
         may_do_better = self.loader.options.build and all(map(_is_automatic, plans))
@@ -119,7 +123,15 @@ class RunnerResolver:
         try:
             return self._chosen(self._verified_for_call(runner, is_suspect=False), [])
         except ToleranceError as error:  # it was built on a window of air
+            self._require_may_build([(runner, error)])
             return self._repaired([(runner, error)], [*stored, runner.plan])
+
+    def _require_may_build(self, misses: list[tuple[Runner, VerifyError]]) -> None:
+        """The misses are not stored, since a stored one takes every later call off the fast path."""
+        if not self.may_build:
+            for runner, _ in misses:
+                self.loaded.put(runner)
+            raise NotBuilt
 
     def _beyond(self, plan: Plan) -> Scales:
         return plan.manifest.scales.beyond(self.scales)
@@ -142,6 +154,7 @@ class RunnerResolver:
             )
         except VerifyError as error:
             self._require_unchanged(plan)
+            self._require_may_build([(runner, error)])
             if not is_nonconstant(self.call, self.scales):  # on which PyTorch's own norms amplify its rounding
                 self.loaded.put(runner)
                 raise ToleranceUnreachable(
@@ -151,6 +164,18 @@ class RunnerResolver:
             self.comparisons.note_miss()
             self._discard(runner)
             raise _Outdated from None
+
+    def _up_to_date(self, runner: Runner) -> Runner:
+        """Looks at the caches outside the module, which PyTorch's run has just filled."""
+        try:
+            if self.loader.options.verify:
+                require_same_entries(self.loader.module, runner.plan.manifest.reads)
+        except VerifyError as error:
+            self.loader.log.info(f"Building it again. {error}")
+            self.comparisons.note_miss()
+            self._discard(runner)
+            raise _Outdated from None
+        return runner
 
     def _require_unchanged(self, plan: Plan) -> None:
         if not Snapshot(self.loader.module, [plan.assumptions], Comparisons()).holding:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import operator
 import re
 from functools import lru_cache
 from types import CodeType
@@ -15,7 +14,11 @@ from monai_trt.options import Profile, Shape
 
 _SYMBOLS = "monai_trt.symbols"
 _ARITHMETIC = re.compile(r"([\w ()+*/%,-]|\.\d)+")  # with no attribute, string or index, so that nothing else can run
-_NAMES = OPERATORS | {"floor": math.floor, "ceiling": math.ceil, "__builtins__": {}}  # torch spells sizes as Python does
+_NAMES = OPERATORS | {
+    "floor": math.floor,
+    "ceiling": math.ceil,
+    "__builtins__": {},
+}  # torch spells sizes as Python does
 
 
 def note_ranges(graph: ir.Graph, profiles: tuple[Profile, ...]) -> None:

@@ -25,6 +25,7 @@ MAX_DEPTH = 3  # of helper objects in a replica, since a module may refer to a t
 SERVICES = ("logging", "unittest")  # the packages whose objects hold nothing that a result depends on
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "monai", "monai_trt", "numpy", "einops"}
+_APPLICATIONS = tuple(f"monai_trt.{name}" for name in ("bench", "bundle", "maisi", "nnunet", "prediction"))
 _TRACERS = {"sympy", "mpmath", "optree", "typing_extensions"}  # which torch runs
 _IMMUTABLE_TYPE = 1 << 8
 _WHOLE = (type, Enum, ModuleType, PurePath, partial, property, np.ndarray, torch.Tensor, *SCRIPT_CODE)
@@ -74,7 +75,9 @@ def _call_uncompiled(wrapper: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def is_library(name: str | None) -> bool:
-    """Whether a Python module's version stands for its code."""
+    """Whether a Python module's version stands for its code. Our applications count as a user's code."""
+    if (name or "").startswith(_APPLICATIONS):
+        return False
     package = (name or "").partition(".")[0]
     return package in _LIBRARIES or package in _TRACERS or package.startswith("namedtuple_")
 

@@ -10,7 +10,7 @@ from monai_trt.call.scales import Scales
 from monai_trt.guards.checksums import Checksums
 from monai_trt.guards.scales import measure
 from monai_trt.runtime.engine import Tensors
-from monai_trt.runtime.overlap import is_capturing
+from monai_trt.runtime.overlap import OverlappedChecks, is_capturing
 
 
 class HoistedResults:
@@ -21,6 +21,7 @@ class HoistedResults:
         self._results: Tensors | None = None
         self._made: torch.cuda.Event | None = None  # when the results were, on the stream of an earlier caller
         self._checksums = Checksums(())
+        self._overlap = OverlappedChecks()
         self._sums: list[int] | None = None
         self._scales: Scales | None = None
 
@@ -46,8 +47,8 @@ class HoistedResults:
         if is_capturing(device):
             return run()
         if self._are_the_same(leaves):
-            sums, outputs = self._checksums.queue(), run()
-            if sums() == self._sums:
+            outputs, sums = self._overlap.run(device, run, self._checksums.queue)
+            if sums == self._sums:
                 return outputs
         self._results = self._scales = None
         self._checksums = Checksums([leaf for leaf in leaves if type(leaf) is not float])

@@ -61,4 +61,4 @@ class OverflowWatch:
     def collect(self) -> bool:
         """Waits for the last flag, and returns whether those outputs were non-finite."""
         total, self._pending = self._pending, None
-        return total is not None and not total().isfinite()
+        return total is not None and not math.isfinite(total().item())

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import torch
 
+from monai_trt.process.patches import do_nothing
+
 Outputs = TypeVar("Outputs")
 Findings = TypeVar("Findings")
 Queue = Callable[[], Callable[[], Findings]]  # it queues work, and its result waits for that
@@ -24,23 +26,32 @@ class OverlappedChecks:
         self._late = 0
 
     def run(
-        self, device: torch.device, compute: Callable[[], Outputs], queue_checks: Queue[Findings]
+        self,
+        device: torch.device,
+        compute: Callable[[], Outputs],
+        queue_checks: Queue[Findings],
+        meanwhile: Callable[[], None] = do_nothing,
     ) -> tuple[Outputs, Findings]:
-        """Returns the outputs and the findings. It waits for the checks, which see earlier work, but not the engine."""
+        """Returns the outputs and the findings. It waits for the checks, which see earlier work, but not the engine.
+
+        `meanwhile` is work for the host, which runs once all is queued.
+        """
         if device.type != "cuda" or is_capturing(device) or self._late == _MOST_LATE_CALLS:
-            checked = queue_checks()
-            return compute(), checked()
+            checked, outputs = queue_checks(), compute()
+            meanwhile()
+            return outputs, checked()
         current, side = torch.cuda.current_stream(device), _stream(device)
         ready, outputs = current.record_event(), compute()
         side.wait_event(ready)
         with torch.cuda.stream(side):
             try:
                 checked = queue_checks()
-                was_running, findings = not current.query(), checked()
+                meanwhile()
+                must_wait, findings = not (side.query() or current.query()), checked()
             except BaseException:
                 side.synchronize()  # it may still be reading what the caller is about to free
                 raise
-        self._late = self._late + 1 if was_running and current.query() else 0
+        self._late = self._late + 1 if must_wait and current.query() else 0
         return outputs, findings
 
 

@@ -66,11 +66,13 @@ class Runner:
         self, call: Call, queue_checks: Queue[Findings], check_on_host: Callable[[], bool] = lambda: True
     ) -> tuple[list[torch.Tensor], Findings, bool]:
         """As `compute`, with the results of both checks. The host's runs while the GPU works, before any wait."""
-        device = call.spec.device
-        started, findings = self.overlap.run(device, lambda: (*self._start(call), check_on_host()), queue_checks)
-        tensors, require_passed, on_host = started
+        on_host: list[bool] = []
+        started, findings = self.overlap.run(
+            call.spec.device, partial(self._start, call), queue_checks, lambda: on_host.append(check_on_host())
+        )
+        tensors, require_passed = started
         require_passed()
-        return tensors, findings, on_host
+        return tensors, findings, on_host[0]
 
     def _start(self, call: Call) -> tuple[list[torch.Tensor], Callable[[], None]]:
         manifest, device, profile = self.plan.manifest, call.spec.device, self.plan.profile_for(call)

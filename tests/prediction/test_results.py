@@ -112,11 +112,13 @@ def test_compare_notices_a_fault_of_ours(bundle, monkeypatch):
     assert scan["comparison"]["equal"] < 0.9 and scan["comparison"]["worst_dice"] < 0.8
 
 
-def test_without_windows_only_the_first_shape_gets_an_engine(bundle):
-    bundle.write(BUNDLES["no windows"])
-    scans = [write_scan(f"in/{index}.nii.gz", shape=(26, 22, depth)) for index, depth in enumerate((12, 9, 12, 7))]
+@pytest.mark.parametrize(("dynamic", "counts"), [(True, (2, 6, 0)), (False, (4, 5, 1))])
+def test_without_windows_scans_of_many_sizes_cost_few_builds(bundle, dynamic, counts):
+    bundle.write(BUNDLES["no windows"] | {"trt_args": {"dynamic": dynamic}})
+    depths = 12, 9, 12, 7, 10, 8
+    scans = [write_scan(f"in/{index}.nii.gz", shape=(26, 22, depth)) for index, depth in enumerate(depths)]
     (network,) = predict(".", "in", "out")["networks"]
-    assert (network["builds"], network["engine_calls"], network["fallback_calls"]) == (1, 2, 2)
+    assert (network["builds"], network["engine_calls"], network["fallback_calls"]) == counts
     assert_as_monai("out", scans)
 
 

@@ -47,7 +47,7 @@ class Stage(nn.Module):
             x = x + skip.movedim(-1, 1)
         results = {"image": x.movedim(1, -1)}
         if self.gives_moments:
-            wide, space = x.float(), (2, 3, 4)  # no global, since a plan's key has only this method's own code
+            wide, space = x.float(), (2, 3, 4)
             results |= {"mean": wide.mean(space), "mean_square": wide.pow(2).mean(space)}
         if self.shortcut is not None:
             results["skip"] = self.shortcut(source).movedim(1, -1)

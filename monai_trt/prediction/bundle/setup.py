@@ -6,7 +6,6 @@ import os
 import sys
 import traceback
 from contextlib import suppress
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +58,9 @@ def find_config(bundle: Path) -> Path:
 def bundle_root(config: Path) -> Path:
     """The folder of the bundle that the config belongs to."""
     return config.parent.parent if config.parent.name == "configs" else config.parent
+
+
+_MOST_BUILDS = 4
 
 
 class Scripts:
@@ -229,27 +231,14 @@ class _Setup(TrtWorkflow):
         if not os.access(next(filter(Path.exists, base_path.parents)), os.W_OK):
             base_path = Path(user_cache(), self._folder.name)
 
-        first = _first_parameter(network.forward) if type(evaluator.inferer) is SimpleInferer else None
-
-        def infer_whole(image: torch.Tensor, _: Any, *args: Any, **kwargs: Any) -> Any:
-            """An engine for each scan's shape would cost far more than it saves, so only the first gets one."""
-            trt_compile(network, base_path, options | {"input_profiles": [{first: [list(image.shape)] * 3}]})
-            return network(image, *args, **kwargs)
-
-        if first and not options.keys() & {"input_profiles", "dynamic_batchsize"}:
-            evaluator.inferer = infer_whole  # type: ignore[assignment]
-        else:
-            evaluator.network = trt_compile(network, base_path, options)
+        if type(evaluator.inferer) is SimpleInferer:  # if no range serves its scans, each would need a build
+            options = {"max_builds": _MOST_BUILDS, **options}
+        evaluator.network = trt_compile(network, base_path, options)
 
     def _data_keys(self, dataset: str) -> frozenset[str]:
         with suppress(Exception):  # its list of scans is usually on its authors' machine
             return frozenset(map(str, self._value(f"{dataset}::data")[0].keys()))
         return frozenset()
-
-
-def _first_parameter(forward: Any) -> str:
-    is_script = isinstance(forward, torch.ScriptMethod)
-    return forward.schema.arguments[1].name if is_script else next(iter(signature(forward).parameters))
 
 
 def _label_names(outputs: Any) -> dict[int, str]:

@@ -262,6 +262,19 @@ def test_checks_follow_the_callers_work_and_never_wait_for_the_engine_for_long(g
     )
 
 
+def test_the_host_checks_once_all_is_queued_and_before_any_wait(gpu):
+    overlap, seen = OverlappedChecks(), []
+
+    def queue():
+        (stream := gpu.current_stream()).put(list)
+        return stream.synchronize
+
+    for _ in range(4):
+        overlap.run(gpu, queue, queue, lambda: seen.append(sum(each is list for s in gpu.streams for each in s.queue)))
+        gpu.default.synchronize()
+    assert seen == [2] * 4
+
+
 def test_checks_that_are_interrupted_have_ended_before_the_caller_frees_anything(gpu):
     with pytest.raises(KeyboardInterrupt):
         run_beside(gpu, OverlappedChecks(), done := [], KeyboardInterrupt)

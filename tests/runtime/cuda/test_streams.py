@@ -119,7 +119,7 @@ def test_checks_go_ahead_of_an_engine_that_they_had_to_wait_for():
             order.append("engine"), torch.cuda._sleep(200_000_000)
 
         def queue_checks():
-            order.append("checks")
+            order.append("checks"), torch.cuda._sleep(50_000_000 * waits)
             return torch.cuda.synchronize if waits else lambda: None
 
         order.clear(), overlap.run(device, compute, queue_checks), torch.cuda.synchronize()
