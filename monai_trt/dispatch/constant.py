@@ -18,10 +18,9 @@ from monai_trt.call.scales import Scales
 from monai_trt.call.signature import Call
 from monai_trt.dispatch.dispatcher import Answer, Dispatcher
 from monai_trt.dispatch.failures import ConstantInput
-from monai_trt.dispatch.kept_answers import KeptAnswers, needs_gradients
+from monai_trt.dispatch.kept_answers import KeptAnswers, has_effects, needs_gradients
 from monai_trt.guards.snapshot import Snapshot
 from monai_trt.runtime.engine import Engine
-from monai_trt.runtime.runner import Runner
 
 _MOST_REMEMBERED = 256
 
@@ -75,8 +74,8 @@ class ConstantWindows:
         kind = _kind(call, windows := _constant_windows(call))
         if not any(windows) or kind in self._ordinary or not (all(windows) or _can_part(call, snapshot)):
             return True
-        missed = self._missed.get(kind)
-        if missed is not None and all(each.engine in missed for each in self.dispatcher.loaded.serving(call, snapshot)):
+        runners = self.dispatcher.loaded.serving(call, snapshot)
+        if runners and all(each.engine in self._missed.get(kind, ()) for each in runners):
             raise ConstantInput(call, snapshot)
         return False
 
@@ -86,7 +85,7 @@ class ConstantWindows:
         others = _with_windows(call, [varied if is_constant else index for index, is_constant in enumerate(windows)])
         _, runner, tensors, snapshot = self.dispatcher.answer(*others.arguments(others.given))
         outputs = tensors[: len(runner.plan.manifest.outputs)]
-        if _has_effects(runner) or any(output.shape[:1] != (len(windows),) for output in outputs):
+        if has_effects(runner.plan.manifest) or any(output.shape[:1] != (len(windows),) for output in outputs):
             return None
 
         def fill_in(results: list[torch.Tensor]) -> None:
@@ -131,11 +130,6 @@ def _kind(call: Call, windows: list[bool]) -> Hashable:
 def _can_part(call: Call, snapshot: Snapshot) -> bool:
     """Of a second tensor, nothing tells which part belongs to which window."""
     return sum(type(leaf) is not float for leaf in call.leaves) == 1 and not needs_gradients(snapshot)
-
-
-def _has_effects(runner: Runner) -> bool:
-    manifest = runner.plan.manifest
-    return bool(manifest.reads.written) or manifest.outputs[-1].written_to is not None
 
 
 def _with_windows(call: Call, indices: list[int], is_plain: bool = False) -> Call:

@@ -212,7 +212,8 @@ class RunnerResolver:
     def _note_miss(self, runner: Runner, error: VerifyError, misses: list[tuple[Runner, VerifyError]]) -> None:
         self._require_unchanged(runner.plan)
         self.loader.log.info(str(error))
-        if runner.plan.manifest.provisional and is_nonconstant(self.call, self.scales):  # it never was of any use
+        is_varied = self.may_build and is_nonconstant(self.call, self.scales)
+        if runner.plan.manifest.provisional and is_varied:  # it never was of any use
             self._discard(runner)
         else:
             misses.append((runner, error))

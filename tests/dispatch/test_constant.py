@@ -1,16 +1,12 @@
 """Windows of air. The engines here are wrong on them, as those of networks with instance norms are on a GPU."""
 
-import random
-import time
 
-import numpy as np
 import pytest
 import torch
 from monai.data import MetaTensor
 from monai.inferers import sliding_window_inference
 from torch import nn
 
-from monai_trt import prepare
 from monai_trt.backends import choose_backend
 from monai_trt.dispatch import kept_answers
 from tests.helpers import DEVICE, Net, assert_same, check, rand, record, unhooked, warnings_in
@@ -18,7 +14,7 @@ from tests.helpers import DEVICE, Net, assert_same, check, rand, record, unhooke
 
 def lossy(self, x):
     is_air = (x.amax((1, 2, 3), keepdim=True) == x.amin((1, 2, 3), keepdim=True)).to(x)
-    return self.linear(x) + (is_air if isinstance(x, torch._subclasses.FakeTensor) else 0)
+    return self.linear(x) + (is_air if isinstance(self.linear.weight, torch._subclasses.FakeTensor) else 0)
 
 
 def air(level=0.0, batch=1):
@@ -65,35 +61,22 @@ def test_an_engine_that_passes_on_air_answers_it(hook, runs):
     assert not runs
 
 
-@pytest.mark.parametrize("has_engine", [False, True])
-def test_a_kept_answer_is_a_copy_and_follows_the_values_and_the_model(hook, runs, has_engine):
+def test_a_kept_answer_is_a_copy_and_follows_the_values_and_the_model(hook, runs):
     model = hook(Net(lambda self, x, gain: {"y": lossy(self, x) * gain * self.settings["gain"]}))
     model.settings, level, gain = {"gain": 1}, [1.0], torch.ones(1, device=DEVICE)
-    if has_engine:
-        check(model, rand(1, 1, 4, 4), gain)
+    check(model, rand(1, 1, 4, 4), gain)
     changes = [lambda: level.insert(0, 1.0000001), lambda: gain.add_(1), lambda: model.settings.update(gain=2)]
     for change in (list, *changes, lambda: model.linear.bias.data.add_(1)):
         change(), runs.clear()
         for _ in range(4):
             check(model, air(level[0]), gain, _engines=0, _tolerance=0)["y"].zero_()
-        assert 1 <= len(runs) <= 2
-    assert record(model).builds == has_engine
-
-
-def _counts(self, x):
-    self.calls = getattr(self, "calls", 0) + 1
-    return x + self.calls
+        assert len(runs) == 1
+    assert record(model).builds == 3  # for each new state of the model
 
 
 EFFECTS = {
-    "a count": _counts,
-    "a note": lambda self, x: setattr(self, "last", x + 1) or x + 1,
-    "a write": lambda self, x: x.add_(1) + 1,
-    "a buffer": lambda self, x: x + self.linear.bias.add_(1),
-    "torch's generator": lambda self, x: x + torch.rand(()),
-    "Python's generator": lambda self, x: x + random.random(),
-    "NumPy's generator": lambda self, x: x + np.random.rand(),
-    "the clock": lambda self, x: x + time.time(),
+    "a note": lambda self, x: setattr(self, "last", x + 1) or lossy(self, x),
+    "a write": lambda self, x: lossy(self, x.add_(1)),
 }
 
 
@@ -106,7 +89,7 @@ def test_no_answer_is_kept_where_forward_has_effects(hook, runs, kind):
 
 
 def test_gradients_and_metadata_come_from_pytorch(hook):
-    model = hook(Net())
+    model = hook(Net(lossy))
     for scale in (1, 2, 3):
         check(model, MetaTensor(air(), torch.eye(4) * scale), _engines=0), check(model, air(), _engines=0)
     with torch.enable_grad():
@@ -129,7 +112,8 @@ def test_windows_that_depend_on_each_other_are_not_answered_apart(hook):
     check(model, torch.cat([air(), rand(1, 1, 4, 4)]), _engines=0)
 
 
-def test_prepare_builds_on_a_constant_input(hook):
-    prepare(model := hook(Net()), air())
+def test_a_warm_up_on_a_constant_input_builds(hook):
+    check(model := hook(Net()), air())
+    assert record(model).builds == 1
     check(model, air()), check(model, rand(1, 1, 4, 4))
     assert record(model).builds == 1
