@@ -1,24 +1,29 @@
 """All that we use of torch's private interface, so that a new release of torch needs a look at one file."""
 
+import copy
+import inspect
 import logging
 import pkgutil
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from enum import Enum
 from functools import cache
 from operator import attrgetter
-from types import FrameType
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from packaging.version import Version
-from torch import nn
+from torch import fx, nn
+from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
+    in_kernel_invocation_manager,
 )
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -33,6 +38,7 @@ __all__ = [
     "FakeTensorMode",
     "HigherOrderOperator",
     "TorchDispatchMode",
+    "python_dispatcher",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
@@ -63,18 +69,19 @@ class Internal(Enum):
     CONVERT_MODULE = "torch.nn:Module._apply"
     DISABLE_BACKENDS = "torch.export._trace:_ignore_backend_decomps"
     EXPORTING_FLAG = "torch.compiler:_is_exporting_flag"
-    EXPORT_TO_ONNX = "torch.onnx._internal.exporter._core:export"
+    FAKE_DISPATCH = "torch._subclasses.fake_tensor:FakeTensorMode.dispatch"
     FIND_TRANSLATION = "torch.onnx._internal.exporter._dispatching:dispatch"
     FX_PATCH_METHOD = "torch.fx._symbolic_trace:_Patcher.patch_method"
     FX_TRACE = "torch.fx:Tracer.trace"
     FX_TRACING_FLAG = "torch.fx._symbolic_trace:_is_fx_tracing_flag"
     LIST_COMPOSITES = "torch._export.utils:_materialize_cpp_cia_ops"
-    MAKE_REGISTRY = "torch.onnx._internal.exporter._registration:ONNXRegistry.from_torchlib"
     MARK_AS_EXPORTING = "torch.export._trace:_compiling_state_context"
     MATCH_TRANSLATION = "torch.onnx._internal.exporter._dispatching:get_matching_overload"
     MUTE_SET_RNG_STATE = "torch._functorch.aot_autograd:patch"
     OVERRIDE_BUILTINS = "torch.export._trace:_override_builtin_ops"
     PRE_DISPATCH_MODES = "torch._ops:mode_stack_state_for_pre_dispatch"
+    RESIZE_LINEARLY = "torch._decomp.decompositions:_upsample_linear"
+    RESIZE_TO_NEAREST = "torch._decomp.decompositions:_upsample_nearest"
     STACK_TRACE = "torch.utils._traceback:CapturedTraceback.summary"
     TRANSLATE_NODE = "torch.onnx._internal.exporter._core:_handle_call_function_node_with_lowering"
     USES_CUDNN = "torch._C:_get_cudnn_enabled"
@@ -175,7 +182,14 @@ class Script(NamedTuple):
 
 def storage_id(tensor: torch.Tensor) -> int:
     """The same for all views of one storage, fake ones too."""
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+    with torch._C.DisableTorchFunction():  # each of our modes would look at both questions
+        return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+def new_fake(mode: Any, shape: Any, stride: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Returns a fake tensor, as the result of an operator that `mode` is dispatching."""
+    with in_kernel_invocation_manager(mode), mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
+        return FakeTensor(mode, torch.empty_strided(shape, stride, dtype=dtype, device="meta"), device)
 
 
 def make_real(fake: torch.Tensor, real: torch.Tensor) -> None:
@@ -258,6 +272,78 @@ def is_missing_translation(error: BaseException) -> bool:
     from torch.onnx._internal.exporter._errors import DispatchError
 
     return isinstance(error, DispatchError)
+
+
+def with_globals(function: Any, **names: Any) -> Any:
+    """A copy, without decorators, that reads and assigns global variables of its own."""
+    function = inspect.unwrap(function)
+    return FunctionType(
+        function.__code__, function.__globals__ | names, None, function.__defaults__, function.__closure__
+    )
+
+
+class Exporter:
+    """The steps of torch.onnx.export, one by one. `translations` come before torch's own."""
+
+    def __init__(self, opset: int, translations: Mapping[Any, Any]) -> None:
+        from torch.onnx._internal.exporter import _constants, _core
+
+        self._core, self._opset = _core, opset
+        self._registry = copy.copy(_registry(max(opset, _constants.TORCHLIB_OPSET)))
+        self._registry.functions = {name: list(overloads) for name, overloads in self._registry.functions.items()}
+        for operator, translation in translations.items():
+            self._registry.register_op(operator, translation)
+
+    def has_translation(self, operator: Any) -> bool:
+        """Whether an operator is translated as it is, and not decomposed first."""
+        return self._registry.is_registered(operator)
+
+    def decomposed(self, program: torch.export.ExportedProgram) -> Any:
+        """Returns the program, traced again without mutations, in the operators that have a translation."""
+        return self._core._prepare_exported_program_for_export(program, registry=self._registry)
+
+    def with_graph(self, program: torch.export.ExportedProgram, graph: fx.Graph) -> Any:
+        """Returns a copy of the program with a graph that needs no decomposing. It adds casts to that graph."""
+        from torch.onnx._internal.fx.passes import type_promotion
+
+        module: Any = nn.Module()  # a GraphModule would write and compile its code
+        module.graph, table = graph, type_promotion.TypePromotionTable()
+        promoter = type_promotion._TypePromotionInterpreter(module, table)
+        promoter.env = {node: node.meta.get("val") for node in graph.nodes}
+        mode: Any = torch._guards.detect_fake_mode(list(promoter.env.values()))
+        with mode, python_dispatcher(), fx.traceback.preserve_node_meta():
+            for node in list(graph.nodes):
+                if rule := type_promotion.get_type_promotion_rule(node, table):
+                    with promoter._set_current_node(node):
+                        promoter._maybe_promote_node(node, rule)
+        results = zip(program.graph_signature.output_specs, tree_leaves(graph.output_node().args), strict=True)
+        outputs = [replace(spec, arg=replace(spec.arg, name=node.name)) for spec, node in results]
+        program = copy.copy(program)
+        program._graph_module = module
+        program._graph_signature = replace(program.graph_signature, output_specs=outputs)
+        return program
+
+    def translated(self, program: Any) -> Any:
+        """Returns the ONNX model for what `decomposed` or `with_graph` gave."""
+        model = self._core._exported_program_to_onnx_program(program, registry=self._registry).model
+        return self._core.onnxscript_apis.convert_version(model, self._opset)
+
+
+@cache
+def _registry(opset: int) -> Any:
+    """onnxscript's own list of its translations parses the source of each, for a name that nobody reads."""
+    from onnxscript.function_libs.torch_lib import ops, registration  # noqa: F401 (ops fills the list)
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    listed = [
+        SimpleNamespace(qualified_name=name, function=function, is_complex=is_complex)
+        for name, entry in registration.default_registry.items()
+        if not name.startswith("internal::")
+        for is_complex, functions in ((False, entry.overloads), (True, entry.complex))
+        for function in functions
+    ]
+    source = SimpleNamespace(get_torchlib_ops=lambda: listed)
+    return with_globals(ONNXRegistry.from_torchlib, onnxscript_apis=source)(ONNXRegistry, opset)
 
 
 def set_allocator_settings(settings: str) -> None:

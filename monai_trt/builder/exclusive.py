@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from monai_trt.errors import NeedsPyTorch
 from monai_trt.process import interrupts
+from monai_trt.process.collector import collecting_rarely
 from monai_trt.process.forks import after_fork
 from monai_trt.process.locks import Lock
 
@@ -23,7 +24,7 @@ def exclusive() -> Iterator[None]:
             "This process was forked during a build, which left the exporter half way through its work. "
             "Call the model once before forking, or start the process with 'spawn'."
         )
-    with _lock, interrupts.deferred_in_imports():
+    with _lock, interrupts.deferred_in_imports(), collecting_rarely():
         outer = _builder
         try:
             _builder = threading.get_ident()

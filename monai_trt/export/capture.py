@@ -21,6 +21,7 @@ from monai_trt.export.known import KnownValues, leaving_no_fakes
 from monai_trt.export.metatensor import with_metadata, without_metadata
 from monai_trt.export.probe import Probe
 from monai_trt.export.quiet import quiet
+from monai_trt.export.shortcuts import shortcuts
 from monai_trt.export.substitutions import Substitutions
 from monai_trt.export.translation import NO_STEPS, Steps, name_graph, to_onnx
 from monai_trt.graph.matching import is_a
@@ -88,7 +89,8 @@ def capture(
         try:
             with sizes_may_be_one():
                 flat = _Flat(replica, call, probe, target, fed, seen)
-                program = torch.export.export(flat, (examples,), dynamic_shapes=(dynamic,), strict=False)
+                with shortcuts():
+                    program = torch.export.export(flat, (examples,), dynamic_shapes=(dynamic,), strict=False)
                 read_conditions(program, call, fed, profiles)  # fails before the slow part
                 reference = without_weights(program)
                 model = to_onnx(program, target, steps, bool(axes))

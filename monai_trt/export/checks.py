@@ -178,7 +178,8 @@ def _name_of(target: Any) -> str:
 
 
 @fx.has_side_effect  # it may stand for an operator in place
-def _run_checked(target: Any, /, *args: Any, **kwargs: Any) -> Any:
+def run_checked(target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls an operator that has a rule, on operands that have passed its checks."""
     names = [argument.name for argument in schema_of(target).arguments][: len(args)]
     given = dict(zip(names, args, strict=True)) | kwargs
     _RULES[_name_of(target)](given, _name_of(target))
@@ -190,15 +191,14 @@ def _asserted(passed: Tensor, condition: Tensor, assert_msg: str = "An assertion
 
 
 def add_checks(program: torch.export.ExportedProgram) -> None:
-    """Changes the program, so that it makes its checks with our operators when the exporter traces it again."""
+    """Changes the program, so that it makes its checks with our operators when it is lowered."""
     for module in program.graph_module.modules():
         for node in list(module.graph.nodes):
             if _is_an_assertion(node):
                 _require_before_the_end(module.graph, node)
                 module.graph.erase_node(node)
             elif _name_of(node.target) in _RULES:
-                node.target, node.args = _run_checked, (node.target, *node.args)
-        module.recompile()
+                node.target, node.args = run_checked, (node.target, *node.args)
 
 
 def _is_an_assertion(node: fx.Node) -> bool:
@@ -269,4 +269,4 @@ class CheckedIndices(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (partial(_run_checked, func) if _name_of(func) in _RULES else func)(*args, **kwargs or {})
+        return (partial(run_checked, func) if _name_of(func) in _RULES else func)(*args, **kwargs or {})

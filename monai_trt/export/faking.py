@@ -14,6 +14,7 @@ from monai_trt.export.adapters import adapt
 from monai_trt.export.adapters.encoders import encoders_as_in
 from monai_trt.export.known import KnownValues
 from monai_trt.export.metatensor import with_metadata
+from monai_trt.export.shortcuts import shortcuts
 from monai_trt.model.replica import make_replica
 from monai_trt.process.isolation import uncompiled
 from monai_trt.process.patches import patched_here
@@ -45,7 +46,7 @@ def faked(
         given = [leaf if type(leaf) is float else leaf.detach() for leaf in call.leaves]
         staying = patched_here(*Internal.CONVERT_MODULE.place(), _stays)
         # torch.compile would remember, for good, any function that it meets under a dispatch mode.
-        with uncompiled(), mode, call.autocast(), staying, encoders_as_in(call), KnownValues():
+        with uncompiled(), shortcuts(), mode, call.autocast(), staying, encoders_as_in(call), KnownValues():
             yield replica, leaves
 
 

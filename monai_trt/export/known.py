@@ -62,8 +62,9 @@ def leaving_no_fakes() -> Iterator[None]:
         yield
     finally:
         tensors, _traced.tensors = _traced.tensors, []
-        if any(reference() is not None for reference, *_ in tensors):
-            gc.collect()
+        for generation in 1, 2:  # the young objects take a tenth of the time, and usually hold them all
+            if any(reference() is not None for reference, *_ in tensors):
+                gc.collect(generation)
         for reference, log, twin in tensors:
             if (fake := reference()) is not None:
                 make_real(fake, log.ask(twin, Tensor.detach))

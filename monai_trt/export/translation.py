@@ -9,10 +9,11 @@ import onnx_ir as ir
 import torch
 
 from monai_trt.export.checks import add_checks
+from monai_trt.export.lowering import lower
 from monai_trt.graph.naming import OPERATOR, ORIGIN, TRACED_NODE, name_nodes
 from monai_trt.plan.target import Target
 from monai_trt.process.patches import patched_here
-from monai_trt.torch_internals import Internal
+from monai_trt.torch_internals import Exporter, Internal
 
 _HAS_UNUSUAL = "monai_trt.has_unusual_operators"
 
@@ -69,13 +70,15 @@ def _translated(
     from monai_trt.export.operators.in_pytorch import dispatch
     from monai_trt.export.operators.unsupported import as_steps
 
-    table, usual = translations(target.opset) | as_steps(whole), Internal.FIND_TRANSLATION.get()
+    exporter = Exporter(target.opset, translations(target.opset) | as_steps(whole))
+    usual = Internal.FIND_TRANSLATION.get()
+    try:
+        graph = None if whole else lower(program.graph, exporter.has_translation)
+        lowered = exporter.decomposed(program) if graph is None else exporter.with_graph(program, graph)
+    except Exception as error:
+        raise torch.onnx.OnnxExporterError("The graph cannot be decomposed.") from error
     with patched_here(*Internal.FIND_TRANSLATION.place(), partial(dispatch, target, refused, usual)):
-        exported = torch.onnx.export(
-            program, opset_version=target.opset, custom_translation_table=table, optimize=False, verbose=False
-        )
-    assert exported is not None
-    return exported.model
+        return exporter.translated(lowered)
 
 
 def name_graph(graph: ir.Graph, inputs: list[str], outputs: list[str]) -> None:

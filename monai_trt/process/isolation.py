@@ -1,7 +1,6 @@
 """torch's tracers take the process for theirs. This confines what they patch and switch to the thread that traces."""
 
 import builtins
-import inspect
 import math
 import random
 import sys
@@ -9,10 +8,9 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from copy import copy
 from functools import cache, partial
 from traceback import StackSummary
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,7 +20,7 @@ from monai_trt.process.locks import free_in_children
 from monai_trt.process.patches import do_nothing, patched, patched_here, switched
 from monai_trt.process.silence import is_debugging
 from monai_trt.process.threads import module_of, stack
-from monai_trt.torch_internals import COMPILER_PACKAGE, Internal
+from monai_trt.torch_internals import COMPILER_PACKAGE, Internal, with_globals
 
 
 @contextmanager
@@ -67,9 +65,6 @@ def _stand_ins(patches: ExitStack, has_symbols: bool) -> dict[Internal, Callable
         Internal.FX_TRACE: _trace,
         Internal.PRE_DISPATCH_MODES: lambda _: modes,  # printing a tensor suspends them
         Internal.MARK_AS_EXPORTING: lambda _: as_if_exported(),
-        # Its decorator tells all threads that they are being exported.
-        Internal.EXPORT_TO_ONNX: lambda original, *args, **kwargs: inspect.unwrap(original)(*args, **kwargs),
-        Internal.MAKE_REGISTRY: _copy_of_registry,
         # It would list the same thousand operators again for each namespace, after the trace has made any new ones.
         Internal.LIST_COMPOSITES: cache(lambda original: original()),
         Internal.MATCH_TRANSLATION: _ours_first,
@@ -82,18 +77,6 @@ def _stand_ins(patches: ExitStack, has_symbols: bool) -> dict[Internal, Callable
         # No plan keeps stack traces, and torch cannot make one of a file whose path is not UTF-8.
         Internal.STACK_TRACE: lambda *_: StackSummary(),
     }
-
-
-@cache
-def _once(original: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **kwargs)
-
-
-def _copy_of_registry(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Making one parses the source of every translation. Each export adds to its own."""
-    registry = copy(_once(original, *args, **kwargs))
-    registry.functions = {name: list(overloads) for name, overloads in registry.functions.items()}
-    return registry
 
 
 def _ours_first(original: Any, node: Any, overloads: Any) -> Any:
@@ -127,19 +110,11 @@ def _raised_here(*flags: Internal) -> Iterator[None]:
         yield
 
 
-def _with_globals(function: Any, **names: Any) -> Any:
-    """A copy, without decorators, that reads and assigns global variables of its own."""
-    function = inspect.unwrap(function)
-    return FunctionType(
-        function.__code__, function.__globals__ | names, None, function.__defaults__, function.__closure__
-    )
-
-
 def _trace(original: Any, *args: Any, **kwargs: Any) -> Any:
     """While fx's flag is up, a function from torch.compile refuses to run."""
     try:
         with _raised_here(Internal.FX_TRACING_FLAG):
-            return _with_globals(original)(*args, **kwargs)
+            return with_globals(original)(*args, **kwargs)
     except Exception as error:
         if not is_debugging():
             vars(error).pop("partial_fx_graph", None)  # which the export would print
@@ -153,7 +128,7 @@ def _override_builtins(original: Any) -> Iterator[None]:
     Elsewhere they give other results or fail. So it sets them in copies of the modules, and only this thread gets them.
     """
     copies = {module: SimpleNamespace(**vars(module)) for module in (builtins, math)}
-    override = _with_globals(original, **{module.__name__: twin for module, twin in copies.items()})
+    override = with_globals(original, **{module.__name__: twin for module, twin in copies.items()})
     with contextmanager(override)(), ExitStack() as patches:
         for module, twin in copies.items():
             for name, value in vars(twin).items():
