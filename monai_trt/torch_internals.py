@@ -4,19 +4,20 @@ import copy
 import inspect
 import logging
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
-from types import FrameType, FunctionType, SimpleNamespace
+from types import FrameType, FunctionType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from packaging.version import Version
 from torch import fx, nn
 from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
+from torch._dispatch.python import no_python_dispatcher
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -28,7 +29,8 @@ from torch._subclasses.fake_tensor import (
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import SUPPORTED_NODES as PYTREE_CLASSES
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves as _tree_leaves
+from torch.utils._pytree import tree_map, tree_map_only
 
 __all__ = [
     "PYTREE_CLASSES",
@@ -39,7 +41,6 @@ __all__ = [
     "HigherOrderOperator",
     "TorchDispatchMode",
     "python_dispatcher",
-    "tree_leaves",
     "tree_map",
     "tree_map_only",
 ]
@@ -67,6 +68,7 @@ class Internal(Enum):
     COMPILE_LOCK = "torch._dynamo.convert_frame:compile_lock"
     COMPILING_FLAG = "torch.compiler:_is_compiling_flag"
     CONVERT_MODULE = "torch.nn:Module._apply"
+    DESCRIBE_TENSOR = "torch.fx.experimental.proxy_tensor:_extract_tensor_metadata"
     DISABLE_BACKENDS = "torch.export._trace:_ignore_backend_decomps"
     EXPORTING_FLAG = "torch.compiler:_is_exporting_flag"
     FAKE_DISPATCH = "torch._subclasses.fake_tensor:FakeTensorMode.dispatch"
@@ -131,6 +133,19 @@ if torch.backends.cuda.is_built():
     DEVICE_WIDE_CALLS += [(torch._C, "_cuda_synchronize"), (torch._C, "_cuda_emptyCache")]
 
 
+_LEAVES = frozenset({torch.Tensor, nn.Parameter, FakeTensor, torch.SymInt, NoneType, bool, int, float, str})
+
+
+def tree_leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+    """As torch's own, which makes six calls for each leaf. A trace asks several times for each operator."""
+    if is_leaf or (kind := type(tree)) not in (tuple, list, dict):
+        return _tree_leaves(tree, is_leaf)
+    leaves = []
+    for item in tree.values() if kind is dict else tree:
+        leaves += [item] if type(item) in _LEAVES else tree_leaves(item)
+    return leaves
+
+
 def module_calling(frame: FrameType) -> Any:
     """The module whose forward() this frame calls, if it is torch's own. Else None."""
     return frame.f_locals.get("self") if frame.f_globals is vars(nn.modules.module) else None
@@ -190,6 +205,12 @@ def new_fake(mode: Any, shape: Any, stride: Any, dtype: torch.dtype, device: tor
     """Returns a fake tensor, as the result of an operator that `mode` is dispatching."""
     with in_kernel_invocation_manager(mode), mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
         return FakeTensor(mode, torch.empty_strided(shape, stride, dtype=dtype, device="meta"), device)
+
+
+def fake_view(mode: Any, operator: Any, args: Any, kwargs: Any) -> torch.Tensor:
+    """Returns a view of a fake tensor of fixed sizes, from the kernel that real tensors have too."""
+    with in_kernel_invocation_manager(mode), no_python_dispatcher():
+        return FakeTensor(mode, operator(*args, **kwargs), args[0].fake_device)
 
 
 def make_real(fake: torch.Tensor, real: torch.Tensor) -> None:
@@ -331,9 +352,9 @@ class Exporter:
 
 @cache
 def _registry(opset: int) -> Any:
-    """onnxscript's own list of its translations parses the source of each, for a name that nobody reads."""
+    """The usual way parses the source and the annotations of every translation, of which a graph needs a few."""
     from onnxscript.function_libs.torch_lib import ops, registration  # noqa: F401 (ops fills the list)
-    from torch.onnx._internal.exporter._registration import ONNXRegistry
+    from torch.onnx._internal.exporter._registration import OnnxDecompMeta, ONNXRegistry
 
     listed = [
         SimpleNamespace(qualified_name=name, function=function, is_complex=is_complex)
@@ -343,7 +364,9 @@ def _registry(opset: int) -> Any:
         for function in functions
     ]
     source = SimpleNamespace(get_torchlib_ops=lambda: listed)
-    return with_globals(ONNXRegistry.from_torchlib, onnxscript_apis=source)(ONNXRegistry, opset)
+    entry_for = partial(OnnxDecompMeta, skip_signature_inference=not Internal.MATCH_TRANSLATION.is_expected())
+    make = with_globals(ONNXRegistry.from_torchlib, onnxscript_apis=source, OnnxDecompMeta=entry_for)
+    return make(ONNXRegistry, opset)
 
 
 def set_allocator_settings(settings: str) -> None:

@@ -27,7 +27,7 @@ _KEPT = frozenset(
     relu relu6 leaky_relu prelu elu gelu silu mish sigmoid tanh hardtanh hardswish hardsigmoid
     add sub mul div neg abs pow sqrt rsqrt exp log sin cos clamp eq ne lt le gt ge where masked_fill
     view _unsafe_view permute transpose t unsqueeze squeeze expand slice select split split_with_sizes unbind
-    cat stack roll repeat index clone _to_copy arange zeros ones full zeros_like ones_like sym_size checked_index
+    type_as cat stack roll repeat index clone _to_copy arange zeros ones full zeros_like ones_like sym_size checked_index
     """.split()  # noqa: SIM905
 )
 # These only call others, whatever the device.
@@ -35,6 +35,11 @@ _COMPOSITE = frozenset(
     """
     conv_transpose1d conv_transpose2d conv_transpose3d adaptive_avg_pool2d adaptive_avg_pool3d
     reshape reshape_as view_as expand_as flatten unflatten chunk narrow movedim moveaxis swapaxes to type_as
+    """.split()  # noqa: SIM905
+)
+_IN_PLACE = frozenset(
+    """
+    add_ sub_ mul_ clamp_ relu_ relu6_ leaky_relu_ elu_ silu_ mish_ sigmoid_ tanh_ hardtanh_ hardswish_
     """.split()  # noqa: SIM905
 )
 _DROPOUTS = frozenset({"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"})
@@ -87,7 +92,7 @@ class _Lowering(TorchDispatchMode):
 
     def add(self, node: fx.Node) -> None:
         self._meta = node.meta
-        if node.op == "call_function":
+        if node.op == "call_function" and not node.meta.get("unbacked_bindings"):  # of sizes that depend on values
             self._new[node] = self._lowered(node, *fx.node.map_arg((node.args, node.kwargs), self._new.__getitem__))
         elif node.op == "placeholder":
             self._new[node] = self.graph.node_copy(node)
@@ -107,7 +112,9 @@ class _Lowering(TorchDispatchMode):
             return args[0]
         if target is operator.getitem and isinstance(args[0], list):
             return args[0][args[1]]
-        if name in _COMPOSITE or (target is run_checked and _name_of(args[0]) in ("embedding", "index", "div")):
+        if self._is_decomposed(target) or (
+            target is run_checked and _name_of(args[0]) in ("embedding", "index", "div")
+        ):
             return self._expanded(target, args, kwargs)
         if target is aten.batch_norm.default and not args[5]:
             results = value, *[_value_of(args[3])] * 2  # of which only the first is read
@@ -115,9 +122,13 @@ class _Lowering(TorchDispatchMode):
             return self._call(operator.getitem, (norm, 0), {}, value)
         if target is aten.squeeze.dims and len(axes := args[1]) == 1 and value.ndim < _value_of(args[0]).ndim:
             return self._call(torch.ops.prims.squeeze.default, (args[0], [axes[0] % (value.ndim + 1)]), {}, value)
-        if name.endswith("_") and self._is_unseen(node):
-            target = getattr(getattr(aten, name[:-1], None), node.target.__name__.split(".")[1], None)
+        if name in _IN_PLACE and self._is_unseen(node):
+            target = getattr(getattr(aten, name.removesuffix("_")), schema_of(target).overload_name or "default", None)
         return self._kept(target, args, kwargs, value)
+
+    def _is_decomposed(self, target: Any) -> bool:
+        """A composite operator that may give a view is decomposed even if it has a translation."""
+        return _name_of(target) in _COMPOSITE and (_gives_a_view(target) or not self._is_translated(target))
 
     def _is_unseen(self, write: fx.Node) -> bool:
         """Whether only its own result shows what an operator in place writes, and a copy would have the same type."""
@@ -133,6 +144,8 @@ class _Lowering(TorchDispatchMode):
             is_kept = _name_of(target) in _KEPT and not schema.is_mutable
             if target is aten.instance_norm.default:  # it may update running statistics
                 is_kept = args[3] is None and args[4] is None
+            elif _name_of(target).startswith("upsample"):  # torch's way decomposes the other overloads
+                is_kept &= schema.overload_name == "vec"
         else:
             is_kept = target is operator.getitem or isinstance(value, torch.SymInt | torch.SymBool | torch.SymFloat)
         is_complex = isinstance(value, Tensor) and value.dtype.is_complex
@@ -208,6 +221,9 @@ def _may_be_a_view(node: fx.Node) -> bool:
     """Whether the result may share the memory of the first operand. Some schemas do not own up to it."""
     if node.op != "call_function" or not node.all_input_nodes:
         return False
-    schema, name = schema_of(node.target), _name_of(node.target)
-    is_undeclared = name in (*_DROPOUTS, "type_as", "einsum", "_unsafe_view") or node.target is operator.getitem
-    return is_undeclared or (schema is not None and any(each.alias_info for each in schema.returns))
+    is_undeclared = _name_of(node.target) in (*_DROPOUTS, "type_as", "einsum", "_unsafe_view")
+    return is_undeclared or node.target is operator.getitem or _gives_a_view(node.target)
+
+
+def _gives_a_view(target: Any) -> bool:
+    return (schema := schema_of(target)) is not None and any(each.alias_info for each in schema.returns)

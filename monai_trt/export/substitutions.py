@@ -25,6 +25,8 @@ class Substitutions(TorchFunctionMode):
             asked = tree_leaves([given, kwargs]) or range(tensor.ndim)
             axes = [axis for axis in asked if tensor.shape[axis] == 1]
             return tensor.squeeze(axes) if axes else tensor.view_as(tensor)
+        if func is F.dropout and not kwargs["training"]:  # it would copy, so a later write would miss the views
+            return args[0]
         if func in _ADAPTIVE_MAXIMA and set(tree_leaves(args[1:])) == {1} and not kwargs.get("return_indices"):
             return args[0].amax(list(range(-_ADAPTIVE_MAXIMA[func], 0)), keepdim=True)
         if func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_mean"] is not None:

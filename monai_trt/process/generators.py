@@ -55,14 +55,15 @@ def _stand_in(function: Any) -> Callable[..., Any]:
     return draw
 
 
-# By id, since a module's other variables need not be hashable.
-_STAND_INS = {id(function): _stand_in(function) for function in _METHODS}
-_ORIGINALS = {id(_STAND_INS[id(function)]): function for function in _METHODS}
+# By identity, since a module's other variables need not be hashable. `id` itself runs every audit hook, as filelock's.
+_id = object.__hash__
+_STAND_INS = {_id(function): _stand_in(function) for function in _METHODS}
+_ORIGINALS = {_id(_STAND_INS[_id(function)]): function for function in _METHODS}
 
 
 def is_global_generator(value: Any) -> bool:
     """Whether `value` is the global generator of `random` or `np.random`, or a function that uses it."""
-    return id(value) in _STAND_INS or any(value is generator for generator in _GENERATORS)
+    return _id(value) in _STAND_INS or any(value is generator for generator in _GENERATORS)
 
 
 @contextmanager
@@ -100,8 +101,8 @@ class _GeneratorModule(ModuleType):
         if not _thread.draw:
             return value
         if name == "__dict__" and not module_of(sys._getframe(1)).startswith("monai_trt."):  # as in vars(random)
-            return {key: _STAND_INS.get(id(each), each) for key, each in value.copy().items()}
-        return _STAND_INS.get(id(value), value)
+            return {key: _STAND_INS.get(_id(each), each) for key, each in value.copy().items()}
+        return _STAND_INS.get(_id(value), value)
 
 
 _lock = Lock()
@@ -130,5 +131,5 @@ def _redirect(kind: type[ModuleType], replacements: dict[int, Any]) -> None:
             module.__class__ = kind
         elif issubclass(type(module), ModuleType):
             variables = object.__getattribute__(module, "__dict__")  # which wakes no lazy module
-            if not replacements.keys().isdisjoint(map(id, (before := variables.copy()).values())):
-                variables |= {name: replacements[id(old)] for name, old in before.items() if id(old) in replacements}
+            if not replacements.keys().isdisjoint(map(_id, (before := variables.copy()).values())):
+                variables |= {name: replacements[_id(old)] for name, old in before.items() if _id(old) in replacements}

@@ -28,7 +28,7 @@ def test_a_build_replaces_few_attributes(census):
         *("random.__class__", "random.setstate", "numpy.random.__class__", "numpy.random.mtrand.__class__"),
         *("warnings._add_filter", "warnings.catch_warnings.__enter__", "warnings.catch_warnings.__exit__"),
     }
-    assert 30 < len(fixed) <= 38 + Internal.MATCH_TRANSLATION.is_expected()
+    assert 30 < len(fixed) <= 40 + Internal.MATCH_TRANSLATION.is_expected()
     assert ranged - fixed == {"builtins.max", "builtins.min", "math.pow"}
 
 
