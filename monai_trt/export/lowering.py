@@ -97,7 +97,7 @@ class _Lowering(TorchDispatchMode):
         elif node.op == "placeholder":
             self._new[node] = self.graph.node_copy(node)
         elif node.op == "output":  # each is a value of its own
-            results = fx.node.map_arg(node.args[0], self._new.__getitem__)
+            results = [self._new[each] for each in tree_leaves(node.args)]
             self.graph.output([self._call(aten.clone.default, (each,), {}, _value_of(each)) for each in results])
         else:
             raise _NotSimple
@@ -123,7 +123,8 @@ class _Lowering(TorchDispatchMode):
         if target is aten.squeeze.dims and len(axes := args[1]) == 1 and value.ndim < _value_of(args[0]).ndim:
             return self._call(torch.ops.prims.squeeze.default, (args[0], [axes[0] % (value.ndim + 1)]), {}, value)
         if name in _IN_PLACE and self._is_unseen(node):
-            target = getattr(getattr(aten, name.removesuffix("_")), schema_of(target).overload_name or "default", None)
+            copying = getattr(getattr(aten, name.removesuffix("_")), schema_of(target).overload_name or "default", None)
+            return self._kept(copying, args, kwargs, value)
         return self._kept(target, args, kwargs, value)
 
     def _is_decomposed(self, target: Any) -> bool:

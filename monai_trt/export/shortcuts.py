@@ -141,7 +141,7 @@ def _is_fixed(mode: Any, args: Any) -> bool:
     return all(type(each) in _PLAIN for each in tree_leaves([*x.shape, *x.stride(), x.storage_offset(), rest]))
 
 
-def _key(mode: Any, value: Any) -> Hashable:
+def _key(mode: Any, value: Any) -> tuple[Any, ...]:
     kind = type(value)
     if kind in _PLAIN:
         return kind, value
