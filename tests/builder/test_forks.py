@@ -63,7 +63,7 @@ def test_a_child_of_a_build_gets_right_answers(base):
         assert Internal.COMPILE_LOCK.get().acquire(blocking=False)
 
     def fork_now_and_then():
-        if not next(moments) % 16 and all(outcomes):
+        if not next(moments) % 8 and all(outcomes):
             outcomes.append(succeeds_in_a_child(work))
 
     with meanwhile(fork_now_and_then), torch.no_grad():

@@ -72,7 +72,7 @@ def test_an_export_stops_at_its_next_step(hook, monkeypatch, step):
 
     monkeypatch.setattr(*step, interrupted)
     with pytest.raises(KeyboardInterrupt):
-        hook(Net())(rand())
+        hook(Net(lambda self, x: self.linear(x).cumsum(0)))(rand())  # which torch traces a second time
     assert events == ["held back"]
 
 
