@@ -73,6 +73,7 @@ class Internal(Enum):
     EXPORTING_FLAG = "torch.compiler:_is_exporting_flag"
     FAKE_DISPATCH = "torch._subclasses.fake_tensor:FakeTensorMode.dispatch"
     FIND_TRANSLATION = "torch.onnx._internal.exporter._dispatching:dispatch"
+    FLOOR_DIVIDE = "torch._meta_registrations:div_rtn"
     FX_PATCH_METHOD = "torch.fx._symbolic_trace:_Patcher.patch_method"
     FX_TRACE = "torch.fx:Tracer.trace"
     FX_TRACING_FLAG = "torch.fx._symbolic_trace:_is_fx_tracing_flag"

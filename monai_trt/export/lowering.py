@@ -27,7 +27,8 @@ _KEPT = frozenset(
     relu relu6 leaky_relu prelu elu gelu silu mish sigmoid tanh hardtanh hardswish hardsigmoid
     add sub mul div neg abs pow sqrt rsqrt exp log sin cos clamp eq ne lt le gt ge where masked_fill
     view _unsafe_view permute transpose t unsqueeze squeeze expand slice select split split_with_sizes unbind
-    type_as cat stack roll repeat index clone _to_copy arange zeros ones full zeros_like ones_like sym_size checked_index
+    type_as cat stack roll repeat index clone _to_copy arange zeros ones full zeros_like ones_like
+    sym_size checked_index
     """.split()  # noqa: SIM905
 )
 # These only call others, whatever the device.

@@ -2,6 +2,7 @@
 
 import builtins
 import math
+import operator
 import random
 import sys
 import threading
@@ -33,6 +34,8 @@ def isolated(has_symbols: bool) -> Iterator[None]:
         for internal, stand_in in _stand_ins(patches, has_symbols).items():
             if internal.exists():
                 patches.enter_context(patched_here(*internal.place(), partial(stand_in, internal.get())))
+        if has_symbols and Internal.FLOOR_DIVIDE.exists():  # torch 2.11 would fix whether each pooled size is even
+            patches.enter_context(patched_here(*Internal.FLOOR_DIVIDE.place(), operator.floordiv))
         for module, name in (torch.random, "set_rng_state"), (torch.cuda, "set_rng_state"), (random, "setstate"):
             patches.enter_context(patched_here(module, name, partial(_unless_for_a_tracer, getattr(module, name))))
         # It would slow every backward(), and stop one that looks for NaN.

@@ -65,3 +65,12 @@ def test_a_range_holds_down_to_one_voxel(mode, hook):
     for sizes in (8, 8), (2, 6), (9, 2), (3, 5):
         check(model, rand(1, 2, *sizes))
     assert record(model).builds == 1
+
+
+@pytest.mark.parametrize("pooling", [nn.AvgPool2d(2), nn.MaxPool2d(3, 2, 1)])
+def test_a_pooled_range_holds_for_odd_and_even_sizes(pooling, hook):
+    profile = {"input": [[1, 2, 4, 4], [1, 2, 8, 8], [1, 2, 12, 12]]}
+    model = hook(nn.Sequential(nn.Conv2d(2, 2, 1), pooling), input_profiles=[profile])
+    for sizes in (8, 8), (7, 10), (12, 5), (9, 11):
+        check(model, rand(1, 2, *sizes))
+    assert record(model).builds == 1

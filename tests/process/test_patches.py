@@ -29,7 +29,7 @@ def test_a_build_replaces_few_attributes(census):
         *("warnings._add_filter", "warnings.catch_warnings.__enter__", "warnings.catch_warnings.__exit__"),
     }
     assert 30 < len(fixed) <= 40 + Internal.MATCH_TRANSLATION.is_expected()
-    assert ranged - fixed == {"builtins.max", "builtins.min", "math.pow"}
+    assert ranged - fixed == {"builtins.max", "builtins.min", "math.pow", "torch._meta_registrations.div_rtn"}
 
 
 def test_uncompile_leaves_the_process_as_it_was(census):
