@@ -41,6 +41,7 @@ from monai_trt.options import Options
 from monai_trt.plan.interface import Interface
 from monai_trt.plan.manifest import Manifest
 from monai_trt.plan.plan import Plan
+from monai_trt.process.collector import collecting_rarely
 from monai_trt.process.exclusive import exclusive
 from monai_trt.process.progress import shown
 from monai_trt.reporting import Log, Status
@@ -101,7 +102,7 @@ class Loader:
             raise CacheMiss(call, inventory, self.options, self._environment(call)).error(self.store)
         if self.status.builds >= (self.options.max_builds or math.inf):
             raise NeedsPyTorch(f"It would need more than max_builds={self.options.max_builds} engines.")
-        with shown(self.log) as progress, exclusive(), self.store.locked() as folder:
+        with shown(self.log) as progress, collecting_rarely(), exclusive(), self.store.locked() as folder:
             if {plan.data for plan in self.stored(call, inventory)} - {plan.data for plan in tried}:
                 progress.stop()
                 raise Changed  # it was built while we waited

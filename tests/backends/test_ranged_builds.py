@@ -1,12 +1,12 @@
 """TensorRT takes the corners of an automatic range, and the sizes inside the graph follow from them."""
 
-import logging
 
 import pytest
 from monai.networks.nets import BasicUNet, SegResNet
 
 from monai_trt.builder.profile import fitted
-from monai_trt.graph.sizes import shape_at
+from monai_trt.graph.sizes import corners, note_ranges
+from monai_trt.reporting import Log
 from tests.graphs import export
 from tests.helpers import rand
 
@@ -29,6 +29,7 @@ def test_a_fitted_range_builds(make, shape, low, high):
     (profile,) = fitted(graph, {"x": [0, 0, 101, 101]}).profiles
     assert profile == {"x": ((1, 1, low, low), shape, (1, 1, high, high))}
     floats = [value for node in graph.model.graph for value in node.outputs if value.dtype.is_floating_point()]
-    assert all(size > 0 for value in floats for size in shape_at(value, graph.model.graph, profile, 0))
+    note_ranges(graph.model.graph, (profile,))
+    assert all(size > 0 for value in floats for size in corners(value)[0])
     with building():
-        assert build_engine(graph.model, "fp16", (profile,), {}, logging.getLogger("monai_trt"))[1:4] == b"trt"
+        assert build_engine(graph.model, "fp16", (profile,), {}, Log(None, "net"))[1:4] == b"trt"

@@ -1,6 +1,5 @@
 """Windows of air. The engines here are wrong on them, as those of networks with instance norms are on a GPU."""
 
-
 import pytest
 import torch
 from monai.data import MetaTensor
