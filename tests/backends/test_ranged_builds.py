@@ -1,6 +1,5 @@
 """TensorRT takes the corners of an automatic range, and the sizes inside the graph follow from them."""
 
-
 import pytest
 from monai.networks.nets import BasicUNet, SegResNet
 

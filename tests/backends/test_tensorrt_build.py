@@ -15,6 +15,7 @@ from monai_trt.backends import choose_backend
 from monai_trt.backends.onnxruntime import Session
 from monai_trt.errors import NeedsPyTorch
 from monai_trt.graph import onnx_file
+from monai_trt.reporting import Log
 from tests.graphs import export
 from tests.helpers import DEVICE, THREADS, Net, assert_same, rand
 from tests.networks import NETWORKS
@@ -29,7 +30,7 @@ from monai_trt.backends.tensorrt.library import trt
 from monai_trt.backends.tensorrt.limits import check_convolution_sizes
 from monai_trt.backends.tensorrt.steps import build_steps, for_tensorrt
 
-LOG = logging.getLogger("monai_trt")
+LOG = Log(None, "net")
 
 
 def plan_of(model, inputs, precision="fp16", build_args=None, **args):

@@ -1,6 +1,5 @@
 """Operators that a backend lacks are spelled out, or run in PyTorch between its engines."""
 
-import logging
 import random
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from monai_trt import BuildError, ExportError, load, save
 from monai_trt.backends import choose_backend
 from monai_trt.graph.partition import partition
 from monai_trt.graph.torch_operator import is_step
+from monai_trt.reporting import Log
 from monai_trt.runtime import steps
 from tests.export.formulas import Formulas
 from tests.graphs import export
@@ -72,7 +72,7 @@ def test_tensorrt_builds_all_that_is_left_to_it():
     graph, _ = export(Formulas(SPELLED_OUT | STEPPED), {name: rand(2, 4, 4, 6, 8) for name in "xy"}, "fp16")
     parts = [part for part in partition(graph.model, is_step) if isinstance(part, ir.Model)]
     with building():
-        plans = [build_engine(for_tensorrt(part), "fp16", (), {}, logging.getLogger("monai_trt")) for part in parts]
+        plans = [build_engine(for_tensorrt(part), "fp16", (), {}, Log(None, "net")) for part in parts]
     assert {plan[1:4] for plan in plans} == {b"trt"}
 
 

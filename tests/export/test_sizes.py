@@ -1,10 +1,10 @@
 """A graph means what PyTorch means at every size that it admits."""
 
-import logging
 
 import pytest
 import torch.nn.functional as F
 
+from monai_trt.reporting import Log
 from tests.export.formulas import Formulas, misses
 from tests.graphs import export
 from tests.helpers import BACKEND, assert_same, needs_gpu, rand, record
@@ -87,5 +87,5 @@ def test_tensorrt_builds_them(formulas, profiles, precision):
 
     inputs = dict(zip("xy", (item.half() for item in of_lengths(12)[12]), strict=True))
     graph, _ = export(Formulas(formulas), inputs, precision, input_profiles=profiles)
-    plan = build_engine(graph.model, precision, graph.conditions.profiles, {}, logging.getLogger("monai_trt"))
+    plan = build_engine(graph.model, precision, graph.conditions.profiles, {}, Log(None, "net"))
     assert plan[1:4] == b"trt"

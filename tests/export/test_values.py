@@ -1,11 +1,11 @@
 """A graph means what PyTorch means at every scale. Verification is off, so that nothing mends or hides a miss."""
 
-import logging
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from monai_trt.reporting import Log
 from tests.export.formulas import Formulas, misses, pairs
 from tests.graphs import export
 from tests.helpers import BACKEND, check, rand, record
@@ -130,4 +130,4 @@ def test_tensorrt_builds_them_without_its_overflowing_forms(precision):
     operators = [node.op_type for node in model.graph]
     assert not {"LogSoftmax", "ReduceLogSumExp", "Softplus", "Mish"} & set(operators)
     assert operators.count("Attention") == (len(MASKED) if precision == "fp16" else 0)
-    assert build_engine(model, precision, (), {}, logging.getLogger("monai_trt"))[1:4] == b"trt"
+    assert build_engine(model, precision, (), {}, Log(None, "net"))[1:4] == b"trt"

@@ -1,6 +1,5 @@
 """The patterns are those that torch exports, and TensorRT builds what replaces them."""
 
-import logging
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from torch import nn
 from monai_trt.export.adapters import adapt, window_mask
 from monai_trt.graph.precision import Precision, lowered
 from monai_trt.graph.rewrites import GENERAL, WITHOUT_KERNELS
+from monai_trt.reporting import Log
 from tests.graph.rewrites import cases
 from tests.graph.rewrites.cases import apply_rewrites
 from tests.helpers import DEVICE, Net, rand
@@ -100,4 +100,4 @@ def test_tensorrt_builds_all_of_them_in_fp16():
     model = lowered(model, Precision("fp16"))
     assert cases.operators(model).count("Cast") == 2  # of the input and the output: nothing between goes back to fp32
     profile = {"x": [[batch, 8, 2, 3, 4] for batch in (1, 2, 4)]}
-    assert build_engine(model, "fp16", (profile,), {}, logging.getLogger("monai_trt"))[1:4] == b"trt"
+    assert build_engine(model, "fp16", (profile,), {}, Log(None, "net"))[1:4] == b"trt"
