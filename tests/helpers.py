@@ -25,7 +25,11 @@ needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA GPU t
 
 class ThisThread(Executor):
     def submit(self, function, /, *args):
-        (future := Future()).set_result(function(*args))
+        future = Future()
+        try:
+            future.set_result(function(*args))
+        except Exception as error:
+            future.set_exception(error)
         return future
 
 

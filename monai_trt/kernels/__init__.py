@@ -22,9 +22,9 @@ Kernels are chosen by timing, on the GPU at hand:
 
 1. Layers that would not repay compiling stay in TensorRT: a convolution below 4e6 operations, all convolutions of a
    graph below 1e9, and attention below 2**27 scores.
-2. A layer's variants are timed in turn, until one comes near the limit that the GPU's arithmetic and memory set, or the
-   likeliest of a more general kernel is far behind. Layers of one class of sizes share that search, also across
-   networks.
+2. A layer's variants are timed in turn, until one comes near the limit that the GPU's arithmetic and memory set, little
+   of the graph's time is left to gain, or the likeliest of a more general kernel is far behind. Layers of one class of
+   sizes share those times, also across networks.
 3. The best is compared with cuDNN, and then with TensorRT on that layer alone, counting the cuts and the passes over
    memory that each needs. A library that could not win is not timed.
 4. A norm gets its kernels if the graph is cut there anyway, or if the pass that they save takes longer than a cut.

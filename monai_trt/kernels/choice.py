@@ -23,6 +23,10 @@ _NEGLIGIBLE = 12e-6  # seconds, which are not worth a second of compiling
 class LayerTimer(Protocol):
     """Times layers in seconds, with infinity for what cannot run here. It caches them, and threads may share it."""
 
+    @property
+    def has_own_convolutions(self) -> bool:
+        """Whether the backend has other convolutions than cuDNN's, which could be faster."""
+
     def kernels(self, key: object, make: Callable[[], list[ir.Node]]) -> float:
         """Returns the time of the kernel nodes that `make` gives, run in order. `key` identifies them."""
 
@@ -74,9 +78,9 @@ def outline(node: ir.Node, sizes_of: Callable[[ir.Value], object] = shape_of) ->
     return repr([node.op_type, operands, sorted((name, item.value) for name, item in node.attributes.items())])
 
 
-def is_near(seconds: float, floor: float) -> bool:
+def is_near(seconds: float, floor: float, negligible: float = 0) -> bool:
     """Whether a time is so near its floor that no further search pays."""
-    return seconds <= _NEAR * floor + _NEGLIGIBLE
+    return seconds <= _NEAR * floor + max(negligible, _NEGLIGIBLE)
 
 
 def report(failure: Exception, log: Log) -> None:

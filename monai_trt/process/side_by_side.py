@@ -66,7 +66,7 @@ def _torch_modes() -> Callable[[], AbstractContextManager[None]]:
     """Makes contexts that give another thread the modes of this one."""
     is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     autocasts = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
-    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    stream = torch.cuda.current_stream() if torch.cuda.is_available() and torch.cuda.is_initialized() else None
 
     @contextmanager
     def modes() -> Iterator[None]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import onnx_ir as ir
 import pytest
 import torch
 
@@ -18,7 +19,9 @@ from monai_trt.backends import choose_backend, driver
 from monai_trt.backends.onnxruntime import OnnxRuntime
 from monai_trt.errors import NeedsPyTorch
 from monai_trt.kernels import triton_compiler
-from monai_trt.kernels.attention.settings import AttentionSettings
+from monai_trt.kernels.convolution import tiled
+from monai_trt.kernels.convolution.fusion import Fusion
+from monai_trt.kernels.convolution.layer import Geometry
 from monai_trt.maisi.job.memory import free_gb
 from tests.helpers import Net, check, record, warnings_in
 
@@ -119,11 +122,11 @@ def test_without_cuda_bindings_no_layer_waits_for_a_kernel(architecture, monkeyp
 
 def test_tritons_version_is_in_the_keys(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A card")
-    monkeypatch.setattr(triton_compiler, "_compiled", compiler := Mock(return_value=b'["dense", 32, 0]\ncode'))
+    monkeypatch.setattr(triton_compiler, "_compiled", compiler := Mock(return_value=b"0\ncode"))
     environments = []
     for version in ("3.6.0", "3.6.0", "3.7.0"):
         monkeypatch.setattr(triton_compiler, "version", partial(str, version))
-        triton_compiler.compiled("convolution", "dense", {}, {}, (1, 1), 4, 1)
+        triton_compiler.compiled("convolution", "dense", {}, (), {}, 4, 1)()
         environments.append(tensorrt.TensorRT(CUDA).environment())
     assert compiler.call_count == 2 and environments[0] == environments[1] != environments[2]
 
@@ -132,9 +135,10 @@ def test_tritons_version_is_in_the_keys(monkeypatch):
     ("gpu", "release", "is_ptx"), [(121, "3.5.1", True), (110, "3.6.0", True), (121, "3.6.0", False)]
 )
 def test_a_gpu_that_triton_does_not_know_gets_code_that_the_driver_compiles(monkeypatch, gpu, release, is_ptx):
-    monkeypatch.setattr(pytest.importorskip("triton", minversion="3.6"), "__version__", release)
+    pytest.importorskip("triton", minversion="3.6")
+    monkeypatch.setattr(triton_compiler, "version", lambda: release)
     monkeypatch.setattr("monai_trt.kernels.gpu.architecture", lambda: gpu)
-    code = AttentionSettings(1, 1, 64, 64, 32, 1.0).kernel().cubin()
+    code = tiled.Tiled(Fusion(ir.DataType.FLOAT16, Geometry(16, 16)), 16, False, 64, 16).code()().cubin
     assert (b".target sm_80" in code and code.endswith(b"\0")) if is_ptx else code.startswith(b"\x7fELF")
 
 

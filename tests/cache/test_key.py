@@ -113,6 +113,7 @@ UNKEYED = {
     "forward_override": print,
     "backend": BACKEND,
     "max_engines": 1,
+    "max_builds": 1,
     "build": False,
 }
 

@@ -52,6 +52,7 @@ class Lottery:
 
     seed: int | None = None
     threads = THREADS
+    has_own_convolutions = True
 
     def kernels(self, key, make):
         if "cudnn" in str(key):  # it gets what no kernel takes

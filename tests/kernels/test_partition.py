@@ -164,13 +164,11 @@ def test_without_triton_attention_stays_in_tensorrt(monkeypatch, caplog):
 
 
 def test_a_step_whose_formats_are_refused_transposes_its_images_itself(monkeypatch):
-    graph = graph_of(
-        nn.Sequential(conv(), nn.MaxPool3d(2, ceil_mode=True), conv()), rand(*VOLUME), dynamic_batchsize=[1, 2, 4]
-    )
+    graph = graph_of(nn.Sequential(conv(), nn.MaxPool3d(5, 2), conv()), rand(*VOLUME), dynamic_batchsize=[1, 2, 4])
     (step,) = (link for link in cut_at_kernels(fused(graph)) if isinstance(link, ir.Model))
     (source,), (result,), x = step.graph.inputs, step.graph.outputs, torch.randn(3, *VOLUME[1:]).half()
     stored = run(with_transposed_edges(step), {source.name: x.movedim(1, -1).reshape(x.shape).numpy()})[result.name]
-    expected = nn.functional.max_pool3d(x.float(), 2, ceil_mode=True)
+    expected = nn.functional.max_pool3d(x.float(), 5, 2)
     assert torch.equal(torch.tensor(stored).float(), expected.movedim(1, -1).reshape(expected.shape))
     refuse_formats(monkeypatch)
     graph = graph_of(*case("grouped")[:2], dynamic_batchsize=[1, 2, 4])  # whose steps have edited values at their edges

@@ -169,6 +169,7 @@ def test_series_and_hidden_patients_can_be_told_apart_and_keep_their_names_when_
 
 
 def test_a_new_result_brings_its_further_files_up_to_date(bundle):
+    pytest.importorskip("highdicom")
     write_ball_bundle(bundle, **PLAIN)
     write_series("first/ct")
     predict(".", "first/ct", "out", eager=True, also=["dicom-seg", "seg-nrrd"], preview=True)

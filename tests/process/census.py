@@ -24,7 +24,7 @@ def _noting(register):
 def _namespaces():
     """Of all Python modules and classes but ours."""
     for name, module in list(sys.modules.items()):
-        if issubclass(type(module), ModuleType):
+        if issubclass(type(module), ModuleType) and not name.startswith("cython.cimports"):  # other names of modules
             yield name, module, object.__getattribute__(module, "__dict__")
     kinds, pending = {}, [object]
     while pending:

@@ -40,6 +40,7 @@ class GpuLayerTimer:
     environment: dict[str, str]
     threads: Executor
     log: Log
+    has_own_convolutions: bool = not IS_RTX
     _failed: set[str] = field(default_factory=set)  # in this build only, since a failure may pass
     _turn: threading.RLock = field(default_factory=threading.RLock)
 

@@ -1,8 +1,9 @@
 """Puts a kernel in the place of each convolution and its neighbours, or cuDNN, or leaves it to the backend."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import onnx_ir as ir
@@ -15,7 +16,7 @@ from monai_trt.kernels.convolution import cudnn
 from monai_trt.kernels.convolution.fusion import Region, regions
 from monai_trt.kernels.convolution.layer import layer_of
 from monai_trt.kernels.convolution.nodes import alone, kernel_nodes
-from monai_trt.kernels.convolution.search import KernelFamily, Offers, fastest_way, operations
+from monai_trt.kernels.convolution.search import KernelFamily, Offers, fastest_way, floor_of, operations
 from monai_trt.kernels.convolution.variant import Variant
 from monai_trt.kernels.nodes import Kernel, editor_at, kernel_of, take_over
 from monai_trt.kernels.norm.matcher import scale_and_shift
@@ -23,6 +24,7 @@ from monai_trt.reporting import Log
 
 # Operations of a graph and of a layer, below which compiling would cost more than any number of calls gain.
 LEAST_WORK, LEAST_OF_A_LAYER = 10**9, 4 * 10**6
+_NEGLIGIBLE_SHARE = 0.015  # of the least time of all layers, which is about half of their real time
 
 
 def place(model: ir.Model, families: tuple[KernelFamily, ...], timer: LayerTimer, log: Log) -> None:
@@ -32,7 +34,16 @@ def place(model: ir.Model, families: tuple[KernelFamily, ...], timer: LayerTimer
         return
     search, threads = partial(fastest_way, families=families, timer=timer), timer.threads
     likely = [(_kind(*layer), layer) for layer in _likely_offers(found)]
-    searches = {kind: threads.submit(search, *layer) for kind, layer in dict(likely).items()}
+    counts = Counter(kind for kind, _ in likely)
+    total = cache(lambda: sum(floor_of(node, timer) for node in found))  # asked for once the first kernels compile
+
+    def negligible(kind: tuple[Any, ...]) -> float:
+        return _NEGLIGIBLE_SHARE * total() / counts[kind]
+
+    searches = {
+        kind: threads.submit(partial(search, *layer, negligible=partial(negligible, kind)))
+        for kind, layer in dict(likely).items()
+    }
     ways = dict(zip(searches, log.results("Timing kernels", list(searches.values())), strict=True))
     chosen = [_applied(way, offers) for kind, (_, offers) in likely if isinstance(way := ways[kind], Variant)]
     list(threads.map(lambda pair: _compiles(pair[0], pair[1], log), chosen))  # side by side

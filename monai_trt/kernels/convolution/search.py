@@ -47,22 +47,42 @@ def operations(node: ir.Node) -> int:
     return 2 * batch * math.prod(sizes) * math.prod(shape_of(weight))
 
 
-def fastest_way(node: ir.Node, offers: Offers, families: tuple[KernelFamily, ...], timer: LayerTimer) -> Way:
-    """Returns the fastest variant or library. Libraries are timed only if they could win, and the backend last."""
+def floor_of(node: ir.Node, timer: LayerTimer) -> float:
+    """Returns the least time of a convolution by itself."""
+    return timer.floor(operations(node), elements(node.inputs[0]) + elements(node.outputs[0]))
+
+
+def fastest_way(
+    node: ir.Node,
+    offers: Offers,
+    families: tuple[KernelFamily, ...],
+    timer: LayerTimer,
+    negligible: Callable[[], float] = float,
+) -> Way:
+    """Returns the fastest variant or library. Libraries are timed only if they could win, and the backend last.
+
+    The search ends once less than `negligible` seconds are left to gain.
+    """
     timed, is_activated = example(node), activation_after(node.outputs[0])[1] != IDENTITY
-    variant, ours = _fastest_kernel(timed, offers, families, timer) if offers else (None, math.inf)
-    floor = timer.floor(operations(timed), elements(timed.inputs[0]) + elements(timed.outputs[0]))
-    theirs = math.inf if is_near(ours, floor) else cudnn.seconds(timed, is_activated, timer)
+    variant, ours = _fastest_kernel(timed, offers, families, timer, negligible) if offers else (None, math.inf)
+    floor = floor_of(timed, timer)
+    theirs = math.inf if is_near(ours, floor, negligible()) else cudnn.seconds(timed, is_activated, timer)
     if (least := min(ours, theirs)) == math.inf:
         return "backend"
-    may_win = has_fixed_sizes(node.outputs[0]) and not is_near(least, _WIDENED * floor)  # it compiles at each size
+    is_unlike_cudnn = timer.has_own_convolutions or (theirs == math.inf and node.attributes.get_int("group", 1) == 1)
+    is_fixed = has_fixed_sizes(node.outputs[0])  # or the backend would compile it at each size
+    may_win = is_unlike_cudnn and is_fixed and not is_near(least, _WIDENED * floor, negligible())
     if may_win and timer.backend(timed) + CUT <= least:
         return "backend"
     return variant if variant and ours <= theirs else "cudnn"
 
 
 def _fastest_kernel(
-    node: ir.Node, offers: Offers, families: tuple[KernelFamily, ...], timer: LayerTimer
+    node: ir.Node,
+    offers: Offers,
+    families: tuple[KernelFamily, ...],
+    timer: LayerTimer,
+    negligible: Callable[[], float],
 ) -> tuple[Variant | None, float]:
     """Returns the fastest variant and its seconds, less the passes over memory that its fusion saves."""
     whole, shape = next(iter(offers)), usual_shape(node.inputs[0])
@@ -79,7 +99,7 @@ def _fastest_kernel(
         times[variant] = (
             timer.kernels((variant, shape), partial(alone, offers[variant.fusion], variant, shape)) + left_out
         )
-        if is_near(times[variant], timer.floor(operations(node), whole.elements(sizes))):
+        if is_near(times[variant], timer.floor(operations(node), whole.elements(sizes)), negligible()):
             break
         ahead = ahead or [timer.threads.submit(each.code()) for each in _likeliest(offers, sizes, families)]
     for job in ahead:

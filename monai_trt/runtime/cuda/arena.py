@@ -1,5 +1,6 @@
 """Places the buffers of a chain in one block of memory, which those that are never in use together share."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 _ALIGNMENT = 512
@@ -13,7 +14,8 @@ class Buffer(NamedTuple):
     last: int
 
 
-def arrange(buffers: list[Buffer]) -> tuple[list[int], int]:
+@lru_cache(64)  # calls may come back to a size
+def arrange(*buffers: Buffer) -> tuple[list[int], int]:
     """Each buffer's offset, and the block's size. The largest go first, each into the lowest gap."""
     offsets, placed = [0] * len(buffers), list[tuple[int, int, int, int]]()
     for index, (size, first, last) in sorted(enumerate(buffers), key=lambda item: -item[1].size):

@@ -51,7 +51,7 @@ class Chain:
             for name in (name for name in step.outputs if name not in self.outputs):
                 size = math.prod(known[name]) * self.dtypes[name].itemsize
                 buffers[name] = Buffer(size, index, last_reader.get(name, index))
-        offsets, size = arrange(list(buffers.values()))
+        offsets, size = arrange(*buffers.values())
         self._offsets.update(zip(buffers, offsets, strict=True))
         known |= {name: (s[0], *s[2:], s[1]) for name, s in known.items() if name in self._channels_last}
         return [known[name] for name in self.outputs], max(size, 1)  # even an empty tensor needs an address

@@ -48,12 +48,15 @@ def test_the_doubled_tensor_is_an_output_too():
         {"pads": [1, 1, 0, 1]},
         {"pads": None},
         {"group": 2},
-        {"sizes": (4, "width")},
     ],
     ids=str,
 )
 def test_other_convolutions_are_left(name, settings, change):
     assert_left(resize_and_convolution(**{"sizes": (4, 4), "settings": settings} | change), name)
+
+
+def test_a_linear_doubling_of_a_changing_size_is_left():
+    assert_left(resize_and_convolution((4, "width"), LINEAR), "linear_into_convolution")
 
 
 @both

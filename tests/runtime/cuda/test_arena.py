@@ -9,7 +9,7 @@ from monai_trt.runtime.cuda.arena import Buffer, arrange
 @given(st.lists(st.tuples(st.integers(0, 5000), st.integers(0, 6), st.integers(0, 3)), max_size=12))
 def test_buffers_that_are_in_use_together_never_overlap(items):
     buffers = [Buffer(size, first, first + steps) for size, first, steps in items]
-    offsets, total = arrange(buffers)
+    offsets, total = arrange(*buffers)
     for step in range(10):
         used = np.zeros(total, int)
         for buffer, offset in zip(buffers, offsets, strict=True):
@@ -19,4 +19,4 @@ def test_buffers_that_are_in_use_together_never_overlap(items):
 
 
 def test_buffers_in_a_row_share_memory():
-    assert arrange([Buffer(1024, step, step + 1) for step in range(9)])[1] == 2048
+    assert arrange(*(Buffer(1024, step, step + 1) for step in range(9)))[1] == 2048

@@ -87,7 +87,7 @@ class ReplayedStep:
         results, scratch_bytes = self._step.configure(profile, shapes, stream)
         tensors = zip((*self.inputs, *self.outputs), (*shapes, *results), strict=True)
         self._sizes = [math.prod(shape) * self.dtypes[name].itemsize for name, shape in tensors]
-        self._offsets[:], total = arrange([Buffer(max(size, 1), 0, 0) for size in (*self._sizes, scratch_bytes)])
+        self._offsets[:], total = arrange(*(Buffer(max(size, 1), 0, 0) for size in (*self._sizes, scratch_bytes)))
         return results, total
 
     def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None:
