@@ -197,6 +197,15 @@ class Script(NamedTuple):
             return function(self.compiled, *args)
 
 
+def layout_guard(tensors: list[torch.Tensor]) -> Callable[[], bool]:
+    """Returns a quick test, in C++, that distinct tensors still have their shapes, strides and dtypes.
+
+    It also fails for other reasons, as after a change of `requires_grad`, of autocast or of the inference mode.
+    """
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return partial(guards.check, *tensors)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """The same for all views of one storage, fake ones too."""
     with torch._C.DisableTorchFunction():  # each of our modes would look at both questions

@@ -14,7 +14,6 @@ import torch
 import xxhash
 from torch import nn
 
-from monai_trt.call.download import queue_download
 from monai_trt.guards import reductions
 
 _UNIT = 16  # bytes
@@ -87,7 +86,7 @@ def _span(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
-def kernel_queue(launch: reductions.Launch, addresses: list[int], sizes: list[int], device: torch.device) -> Queue:
+def kernel_queue(launch: reductions.Launcher, addresses: list[int], sizes: list[int], device: torch.device) -> Queue:
     """The checksums of these ranges of memory, from a table of their chunks that is made once."""
     starts, lengths = np.array(addresses, np.int64), np.array(sizes, np.int64)
     counts = np.maximum(-(-lengths // _CHUNK), 1)
@@ -95,12 +94,11 @@ def kernel_queue(launch: reductions.Launch, addresses: list[int], sizes: list[in
     offsets = (np.arange(len(owners)) - (counts.cumsum() - counts)[owners]) * _CHUNK
     rows = starts[owners] + offsets, np.minimum(lengths[owners] - offsets, _CHUNK), offsets // _UNIT, owners
     table = torch.from_numpy(np.stack(rows, 1)).to(device)  # which waits for the copy, so any stream may read it
+    blocks = min(len(owners), _MOST_BLOCKS), 1
 
     def queue() -> Callable[[], list[int]]:
-        sums = torch.zeros(len(sizes), dtype=torch.int64, device=device)
-        launch("checksums", (min(len(table), _MOST_BLOCKS), 1), sums, (table.data_ptr(), len(table)))
-        downloaded = queue_download(sums)
-        return lambda: downloaded().tolist()
+        sums = launch("checksums", blocks, 8 * len(sizes), (table.data_ptr(), len(owners)))
+        return lambda: np.frombuffer(sums(), np.int64).tolist()
 
     return queue
 

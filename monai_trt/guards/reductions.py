@@ -2,7 +2,7 @@
 
 import ctypes
 import logging
-from collections.abc import Callable
+from collections import defaultdict
 from functools import cache
 from typing import Any
 
@@ -22,8 +22,9 @@ MACROS = {
     **{f"mix{index}": f"{mix}ull" for index, mix in enumerate(MIXES)},
 }
 
-# Takes a kernel's name, the blocks of its grid, its zeroed result and its further arguments.
-Launch = Callable[[str, tuple[int, int], torch.Tensor, tuple[int, ...]], None]
+_NAMES = "checksums", "extremes"
+_ARGUMENTS = 4  # at most, of 8 bytes each
+_LEAST_BYTES = 2**15  # of a buffer
 
 
 def compiled() -> bytes:
@@ -31,32 +32,78 @@ def compiled() -> bytes:
     return nvrtc.compiled(["reductions"], None, MACROS)().cubin
 
 
+class _Buffer:
+    """What one launch needs. It is never freed, since torch knows nothing of the work that is queued on it."""
+
+    def __init__(self, driver: Any, size: int) -> None:
+        self.on_device = int(_result_of(driver.cuMemAlloc(size)))
+        self.on_host = int(_result_of(driver.cuMemHostAlloc(size, 0)))
+        self.arguments = (ctypes.c_uint64 * _ARGUMENTS)(self.on_device)
+        first = ctypes.addressof(self.arguments)
+        self.pointers = (ctypes.c_void_p * _ARGUMENTS)(*range(first, first + 8 * _ARGUMENTS, 8))
+        self.copied = torch.cuda.Event()
+
+
+class Result:
+    """Call it to wait for one kernel, and for no later work. It gives the bytes of the kernel's result."""
+
+    def __init__(self, buffer: _Buffer, size: int, free: list[_Buffer]) -> None:
+        self._buffer, self._size, self._free = buffer, size, free
+
+    def __call__(self) -> bytes:
+        self._buffer.copied.synchronize()
+        return ctypes.string_at(self._buffer.on_host, self._size)
+
+    def __del__(self) -> None:
+        self._free.append(self._buffer)
+
+
+class Launcher:
+    """The kernels on one GPU. It calls the driver itself, which takes a fraction of the time of torch's operators."""
+
+    def __init__(self, device: torch.device) -> None:
+        from cuda.bindings import driver
+
+        self._driver, self._device = driver, device
+        self._free: dict[int, list[_Buffer]] = defaultdict(list)  # by size
+        with torch.cuda.device(device):
+            torch.cuda.mem_get_info()  # which makes the context current
+            self._context = _result_of(driver.cuCtxGetCurrent())
+            module = _result_of(driver.cuModuleLoadData(compiled()))
+            self._functions = {name: _result_of(driver.cuModuleGetFunction(module, name.encode())) for name in _NAMES}
+
+    def __call__(self, name: str, blocks: tuple[int, int], size: int, arguments: tuple[int, ...]) -> Result:
+        """Queues a kernel on the current stream, with a zeroed result of `size` bytes before its other `arguments`."""
+        driver, stream = self._driver, torch.cuda.current_stream(self._device)
+        capacity, handle = max(1 << size.bit_length(), _LEAST_BYTES), stream.cuda_stream
+        _result_of(driver.cuCtxPushCurrent(self._context))
+        try:
+            try:
+                buffer = self._free[capacity].pop()
+            except IndexError:
+                buffer = _Buffer(driver, capacity)
+            buffer.copied.synchronize()  # in case nobody has waited for its last result
+            buffer.arguments[1 : 1 + len(arguments)] = arguments
+            grid, pointers = (*blocks, 1, THREADS, 1, 1), ctypes.addressof(buffer.pointers)
+            _result_of(driver.cuMemsetD8Async(buffer.on_device, 0, size, handle))
+            _result_of(driver.cuLaunchKernel(self._functions[name], *grid, 0, handle, pointers, 0))
+            _result_of(driver.cuMemcpyDtoHAsync(buffer.on_host, buffer.on_device, size, handle))
+        finally:
+            driver.cuCtxPopCurrent()
+        buffer.copied.record(stream)
+        return Result(buffer, size, self._free[capacity])
+
+
 @cache
-def launcher(device: torch.device) -> Launch | None:
-    """Launches on the device's current stream. None on a CPU, and where the kernels cannot be compiled or loaded."""
+def launcher(device: torch.device) -> Launcher | None:
+    """Returns a device's launcher. None on a CPU, and where the kernels cannot be compiled or loaded."""
     if device.type != "cuda":
         return None
     try:
-        from cuda.bindings import driver
-
-        with torch.cuda.device(device):
-            torch.cuda.mem_get_info()  # which makes the context current
-            module = _result_of(driver.cuModuleLoadData(compiled()))
-            names = "checksums", "extremes"
-            functions = {name: _result_of(driver.cuModuleGetFunction(module, name.encode())) for name in names}
+        return Launcher(device)
     except (ImportError, NoCompiler, BuildError, RunError) as error:
         logging.getLogger("monai_trt").warning(f"The checks of each call run in plain PyTorch, and are slow. {error}")
         return None
-
-    def launch(name: str, blocks: tuple[int, int], result: torch.Tensor, arguments: tuple[int, ...]) -> None:
-        values = (ctypes.c_uint64 * (1 + len(arguments)))(result.data_ptr(), *arguments)
-        pointers = (ctypes.c_void_p * len(values))(*(ctypes.addressof(values) + 8 * i for i in range(len(values))))
-        with torch.cuda.device(device):  # zeroing the result has made its context current on this thread
-            stream = torch.cuda.current_stream(device).cuda_stream
-            grid = *blocks, 1, THREADS, 1, 1
-            _result_of(driver.cuLaunchKernel(functions[name], *grid, 0, stream, ctypes.addressof(pointers), 0))
-
-    return launch
 
 
 def _result_of(returned: tuple[Any, ...]) -> Any:

@@ -79,16 +79,14 @@ def suits_kernel(tensor: torch.Tensor, first: int) -> bool:
     return tensor.dtype in _FLOATS and is_packed and is_aligned and images <= _MOST_BLOCKS and not tensor.is_neg()
 
 
-def queue_kernel(launch: reductions.Launch, tensor: torch.Tensor, images: int) -> Extremes:
+def queue_kernel(launch: reductions.Launcher, tensor: torch.Tensor, images: int) -> Extremes:
     """Queues one pass that finds the minimum and the maximum of each image."""
     units, dtype = tensor.nbytes // images // _UNIT, tensor.dtype
     blocks = min(-(-units // (reductions.THREADS * _UNITS_PER_THREAD)), _MOST_BLOCKS // images)
-    keys = torch.zeros(2, images, dtype=torch.int32, device=tensor.device)
-    launch("extremes", (blocks, images), keys, (tensor.data_ptr(), units, int(dtype.itemsize == 2)))
-    downloaded = queue_download(keys)
+    keys = launch("extremes", (blocks, images), 8 * images, (tensor.data_ptr(), units, int(dtype.itemsize == 2)))
 
     def extremes() -> list[list[float]]:
-        found = downloaded().numpy() ^ _COMPLEMENTED
+        found = np.frombuffer(keys(), np.int32).reshape(2, images) ^ _COMPLEMENTED
         bits = np.where(found < 0, found & 0x7FFFFFFF, ~found)
         if dtype == torch.float16:
             return (bits >> 16).astype(np.int16).view(np.float16).tolist()

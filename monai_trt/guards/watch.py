@@ -17,6 +17,9 @@ _BY_VALUE = (int, float, str, bytes)
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _ITEMS = list.__basicsize__ - 2 * _WORD  # a list ends with the address of its items, and their capacity
 _VERSION = object.__basicsize__ + _WORD  # a dict begins with its length and its version, as PEP 509 defines it
+_CLASS = _WORD  # an object begins with its count of references and its class
+_ATTRIBUTES = -3 * _WORD  # the address of its dict lies before it, where Python manages that dict
+_MANAGED_DICT = 1 << 4
 _HAS_VERSIONS = sys.version_info < (3, 13)
 
 
@@ -24,8 +27,9 @@ class Watch:
     """Remembers objects and values. Tell it of a thing before reading that thing, so no change falls in between."""
 
     def __init__(self) -> None:
-        self._dicts, self._others = _Holders(), _Holders()
-        self._passed: bytes | None = None  # the versions at which the dicts were last found the same
+        self._marked, self._others = _Holders(), _Holders()
+        self._marks: list[int] = []  # the addresses of words, one of which changes whenever a marked holder does
+        self._passed: bytes | None = None  # those words when the marked holders were last found the same
         self._readings: list[Callable[[], Any]] = []
         self._values: list[Any] = []
 
@@ -33,11 +37,13 @@ class Watch:
         """Watches all that the holders refer to directly, such as a list's items or a function's code."""
         for holder in holders:
             if holder is not None:
-                self._group_of(holder).add(holder)
+                self._marks += (marks := _marks_of(holder))
+                (self._marked if marks else self._others).add(holder)
 
     def keys(self, mapping: dict[Any, Any]) -> None:
         """Watches a dict's keys too. If they are strings, `references` sees only its values."""
-        self._group_of(mapping).add_keys(mapping)
+        self._marks += (marks := _marks_of(mapping))
+        (self._marked if marks else self._others).add_keys(mapping)
 
     def reading(self, function: Callable[..., Any], *args: Any) -> None:
         """Watches what this call returns."""
@@ -47,25 +53,35 @@ class Watch:
     def is_current(self) -> bool:
         """Whether all are the same objects, or equal numbers or strings. Nothing may be added afterwards."""
         # A network's dicts hold thousands of objects, and to fetch those from memory takes a millisecond.
-        if (versions := self._versions()) != self._passed:
-            if not self._dicts.are_the_same():
+        if (words := self._read_marks()) != self._passed:
+            if not self._marked.are_the_same():
                 return False
-            self._passed = versions
+            self._passed = words
         return self._others.are_the_same() and _are_same(list(map(call, self._readings)), self._values)
 
-    def _group_of(self, holder: Any) -> "_Holders":
-        return self._dicts if _HAS_VERSIONS and type(holder) is dict else self._others
-
     @cached_property
-    def _versions(self) -> Callable[[], bytes]:
-        """Reads the number that Python changes with each write into a dict, for all dicts at once."""
-        addresses = np.array([id(each) + _VERSION for each in self._dicts.holders if each is not _BOUNDARY], np.intp)
-        if not len(addresses):
+    def _read_marks(self) -> Callable[[], bytes]:
+        if not self._marks:
             return bytes
-        first = int(addresses.min())
-        indices = (addresses - first) // _WORD
-        span = ctypes.c_size_t * (int(indices.max()) + 1)
-        return lambda: np.frombuffer(memoryview(span.from_address(first)), np.uintp).take(indices).tobytes()
+        addresses = np.unique(np.array(self._marks, np.intp))
+        indices = (addresses - addresses[0]) // _WORD
+        span = (ctypes.c_size_t * (int(indices[-1]) + 1)).from_address(int(addresses[0]))
+        return lambda: np.frombuffer(memoryview(span), np.uintp).take(indices).tobytes()
+
+
+def _marks_of(holder: Any) -> tuple[int, ...]:
+    """Returns where a dict has its version, or where an object that has nothing else has its class and its dict."""
+    if not _HAS_VERSIONS:
+        return ()
+    kind, address = type(holder), id(holder)
+    if kind is dict:
+        return (address + _VERSION,)
+    is_plain = (kind.__basicsize__, kind.__itemsize__) == (Watch.__basicsize__, 0) and not hasattr(kind, "__slots__")
+    if is_plain and kind.__flags__ & _MANAGED_DICT:
+        attributes = ctypes.c_size_t.from_address(address + _ATTRIBUTES).value
+        if list(map(id, gc.get_referents(holder))) == [attributes, id(kind)]:
+            return address + _CLASS, address + _ATTRIBUTES
+    return ()
 
 
 class _Holders:

@@ -9,13 +9,11 @@ import xxhash
 from torch import nn
 
 from monai_trt.guards.checksums import Checksums, hash_of, is_in_memory
-from monai_trt.torch_internals import version_of
+from monai_trt.torch_internals import layout_guard, version_of
 
 Read = Callable[[torch.Tensor], object]
 
-_ADDRESS: Read = torch.Tensor.data_ptr
-_SHAPE: Read = attrgetter("shape")
-_STRIDES: Read = torch.Tensor.stride
+_LAYOUT: tuple[Read, ...] = (attrgetter("shape"), attrgetter("dtype"), torch.Tensor.stride)
 
 
 class Weights:
@@ -26,7 +24,9 @@ class Weights:
         self._dense = [tensor for tensor in unique if is_in_memory(tensor)]
         self._others = [tensor for tensor in unique if not is_in_memory(tensor)]
         self._last = [tensor for tensor in unique if not tensor.is_inference()][-1:]
-        self._layout = {read: list(map(read, self._dense)) for read in (_ADDRESS, _SHAPE, _STRIDES)}
+        self._addresses = list(map(torch.Tensor.data_ptr, self._dense))
+        self._layout = {read: list(map(read, self._dense)) for read in _LAYOUT}
+        self._guard: Callable[[], bool] = lambda: False
         self._checksums = Checksums(self._dense)
         self._read()
 
@@ -35,12 +35,17 @@ class Weights:
         return not self.were_loaded_over() and self.have_same_shapes() and self.queue_check()()
 
     def have_same_shapes(self) -> bool:
-        """Whether the tensors still have their shapes and strides, which a checksum does not show."""
-        return not (self._differ(_SHAPE) or self._differ(_STRIDES))
+        """Whether the tensors still have their shapes, dtypes and strides, which a checksum does not show."""
+        if not self._guard():
+            guard = layout_guard(self._dense)
+            if any(any(map(ne, map(read, self._dense), values)) for read, values in self._layout.items()):
+                return False
+            self._guard = guard
+        return True
 
     def queue_check(self) -> Callable[[], bool]:
         """Queues a check of every byte on the current stream. The returned function waits for that alone."""
-        if self._differ(_ADDRESS) or any(hash_of(each) != self._hashes[id(each)] for each in self._others):
+        if self._have_moved() or any(hash_of(each) != self._hashes[id(each)] for each in self._others):
             return lambda: False
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # a wait would end the capture
             return lambda: not self.were_loaded_over()
@@ -49,7 +54,7 @@ class Weights:
 
     def reread(self) -> "Weights | None":
         """The same tensors with the values that they have now. None if one has moved."""
-        if any(map(self._differ, self._layout)):
+        if self._have_moved() or not self.have_same_shapes():
             return None
         renewed = copy(self)
         return renewed if renewed._read() else None
@@ -74,6 +79,5 @@ class Weights:
         self._hashes |= {id(each): hash_of(each) for each in self._others}
         return self._sums is not None
 
-    def _differ(self, read: Read) -> bool:
-        # One value at a time, since a list of hundreds of new tuples would start the garbage collector.
-        return any(map(ne, map(read, self._dense), self._layout[read]))
+    def _have_moved(self) -> bool:
+        return list(map(torch.Tensor.data_ptr, self._dense)) != self._addresses

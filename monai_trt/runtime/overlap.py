@@ -43,14 +43,17 @@ class OverlappedChecks:
         current, side = torch.cuda.current_stream(device), _stream(device)
         ready, outputs = current.record_event(), compute()
         side.wait_event(ready)
-        with torch.cuda.stream(side):
+        with torch.cuda.device(device):  # torch.cuda.stream does the same, but asks for the devices several times
             try:
+                torch.cuda.set_stream(side)
                 checked = queue_checks()
                 meanwhile()
                 must_wait, findings = not (side.query() or current.query()), checked()
             except BaseException:
                 side.synchronize()  # it may still be reading what the caller is about to free
                 raise
+            finally:
+                torch.cuda.set_stream(current)
         self._late = self._late + 1 if must_wait and current.query() else 0
         return outputs, findings
 

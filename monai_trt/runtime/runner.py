@@ -99,7 +99,7 @@ class Runner:
 
     def queue_scales(self, call: Call) -> Callable[[], Scales]:
         """Ask for the result once the call is computed, under the same hold of the lock."""
-        inputs, kept = _readable(call), self._hoisted
+        inputs, kept = _readable(call, self.plan.names), self._hoisted
         if not (inputs and kept):
             return queue_measure(inputs)
         hoisted = {name: inputs.pop(name) for name in self.plan.manifest.hoisted}
@@ -124,12 +124,12 @@ class Runner:
 
 def scales_of(call: Call) -> Scales:
     """Empty if its values cannot be read."""
-    return measure(_readable(call))
+    return measure(_readable(call, call.names))
 
 
-def _readable(call: Call) -> dict[str, Any]:
+def _readable(call: Call, names: list[str]) -> dict[str, Any]:
     is_readable = call.is_real() and not is_capturing(call.spec.device)
-    return dict(zip(call.names, call.leaves, strict=True)) if is_readable else {}
+    return dict(zip(names, call.leaves, strict=True)) if is_readable else {}
 
 
 def _feed(leaf: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

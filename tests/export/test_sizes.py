@@ -1,6 +1,5 @@
 """A graph means what PyTorch means at every size that it admits."""
 
-
 import pytest
 import torch.nn.functional as F
 

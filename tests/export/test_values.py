@@ -1,6 +1,5 @@
 """A graph means what PyTorch means at every scale. Verification is off, so that nothing mends or hides a miss."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

@@ -9,6 +9,7 @@ import torch
 from monai_trt.guards import checksums, reductions
 from monai_trt.guards.checksums import Checksums, hash_of
 from monai_trt.guards.scales import measure
+from monai_trt.guards.weights import Weights
 from monai_trt.kernels import gpu
 from tests.helpers import DEVICE, needs_gpu
 
@@ -57,6 +58,16 @@ def test_any_one_value_of_any_view_is_noticed(seed):
 def test_the_layout_in_memory_does_not_count_and_the_order_of_values_does():
     weight = torch.randn(8, 8, 4, 4, device=DEVICE)
     assert hash_of(weight) == hash_of(weight.contiguous(memory_format=torch.channels_last)) != hash_of(weight.flip(0))
+
+
+@pytest.mark.parametrize("view", [torch.t, torch.flatten, lambda x: x[:2], lambda x: x.view(torch.bfloat16)])
+def test_another_view_of_the_same_bytes_is_noticed_and_another_mode_is_no_change(view):
+    weights = Weights([weight := torch.ones(4, 4, dtype=torch.float16, device=DEVICE)])
+    for mode in torch.no_grad(), torch.inference_mode(), torch.autocast(DEVICE.type), torch.no_grad():
+        with mode:
+            assert weights.is_current() and weights.is_current()
+    weight.data = view(weight.data)
+    assert not weights.is_current() and not weights.is_current() and weights.reread() is None
 
 
 def test_freed_memory_is_not_read():

@@ -24,6 +24,9 @@ WRITES = {
     "delattr": lambda config, _: delattr(config, "low"),
     "an item": lambda config, _: operator.setitem(vars(config), "low", 0.0),
     "another key": lambda config, _: vars(config).update(other=vars(config).pop("high")),
+    "another dict": lambda config, _: setattr(config, "__dict__", {"low": 0, "high": 2}),
+    "no dict": lambda config, _: delattr(config, "__dict__"),
+    "another class": lambda config, _: setattr(config, "__class__", type("Other", (Config,), {})),
     "clear": lambda config, _: vars(config).clear(),
     "popitem": lambda config, _: vars(config).popitem(),
     "update of an empty one": lambda _, tables: tables[0].update({"a": 1}),
@@ -37,6 +40,7 @@ def test_a_write_is_noticed_after_harmless_ones(kind):
     config, tables, watch = Config(), ({}, OrderedDict(a=1, b=1)), Watch()
     for table in (vars(config), *tables):
         watch.references(table), watch.keys(table)
+    watch.references(config)
     for _ in range(200):  # after which Python runs the assignment on a faster path
         assign(config, 3), assign(config, 1)
         assert watch.is_current()

@@ -1,6 +1,5 @@
 """The patterns are those that torch exports, and TensorRT builds what replaces them."""
 
-
 import numpy as np
 import pytest
 import torch

@@ -47,13 +47,27 @@ class Stream:
     def can_go_on(self):
         return self.queue and (callable(self.queue[0]) or self.queue[0].is_set())
 
-    def synchronize(self):
+    def synchronize(self, until=bool):
         assert self.gpu.current_stream().captured is None, "a wait breaks the caller's capture"
         with self.gpu.lock:
-            while self.queue:
+            while self.queue and not until():
                 work = next(filter(Stream.can_go_on, self.gpu.streams[:: self.gpu.order])).queue.popleft()
                 if callable(work):
                     work()
+
+
+class Event:
+    """Until it is recorded, there is nothing to wait for."""
+
+    def __init__(self):
+        self.stream = self.reached = None
+
+    def record(self, stream):
+        self.stream, self.reached = stream, stream.record_event()
+
+    def synchronize(self):
+        if self.stream:
+            self.stream.synchronize(until=self.reached.is_set)
 
 
 class MockGpu:
@@ -64,6 +78,7 @@ class MockGpu:
     def __init__(self, monkeypatch, order):
         self.order, self.streams, self.lock, self.thread = order, [], threading.RLock(), threading.local()
         self.default, self.free_blocks, self.kernels, self.replays = Stream(self), defaultdict(list), {}, 0
+        self.allocations, self.contexts = [], []
         self.driver = _driver(self)
         monkeypatch.setitem(sys.modules, "cuda.bindings", SimpleNamespace(driver=self.driver))
         monkeypatch.setitem(sys.modules, "cuda.bindings.driver", self.driver)
@@ -71,7 +86,9 @@ class MockGpu:
         monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
         for name, function in {
             "Stream": partial(Stream, self),
+            "Event": Event,
             "stream": self.on_stream,
+            "set_stream": partial(setattr, self.thread, "stream"),
             "current_stream": self.current_stream,
             "is_current_stream_capturing": lambda: self.current_stream().captured is not None,
             "device": nullcontext,
@@ -121,7 +138,18 @@ def _driver(gpu):
         arguments = (kind.from_address(pointer).value for kind, pointer in _arguments(kernel, pointers))
         gpu.streams[stream].put(partial(kernel, (x, y, z), *arguments))
 
+    def allocate(size, flags=None):
+        gpu.allocations.append(np.full(size, 255, np.uint8))
+        return gpu.allocations[-1].ctypes.data
+
     calls = {
+        "cuCtxGetCurrent": object,
+        "cuCtxPushCurrent": gpu.contexts.append,
+        "cuCtxPopCurrent": gpu.contexts.pop,
+        "cuMemAlloc": allocate,
+        "cuMemHostAlloc": allocate,
+        "cuMemsetD8Async": lambda *args: gpu.streams[args[3]].put(partial(ctypes.memset, *args[:3])),
+        "cuMemcpyDtoHAsync": lambda *args: gpu.streams[args[3]].put(partial(ctypes.memmove, *args[:3])),
         "cuStreamCreate": lambda flags: Stream(gpu).cuda_stream,
         "cuStreamDestroy": lambda stream: None,
         "cuStreamSynchronize": lambda stream: gpu.streams[stream].synchronize(),

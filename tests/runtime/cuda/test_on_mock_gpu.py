@@ -4,7 +4,7 @@ import gc
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import c_float, c_int, c_uint64
+from ctypes import c_float, c_int, c_uint64, string_at
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from monai_trt import BuildError, RunError
+from monai_trt.guards import checksums, reductions, scales
 from monai_trt.kernels import sizing
 from monai_trt.kernels.nodes import Code, Kernel, kernel_node
 from monai_trt.runtime.cuda import chain
@@ -278,4 +279,46 @@ def test_the_host_checks_once_all_is_queued_and_before_any_wait(gpu):
 def test_checks_that_are_interrupted_have_ended_before_the_caller_frees_anything(gpu):
     with pytest.raises(KeyboardInterrupt):
         run_beside(gpu, OverlappedChecks(), done := [], KeyboardInterrupt)
-    assert "checks" in done
+    assert "checks" in done and gpu.current_stream() is gpu.default
+
+
+def add_bytes(grid, sums: c_uint64, chunks: c_uint64, count: c_uint64):
+    for data, size, _, tensor in floats(chunks, 8 * count).view(np.int64).reshape(-1, 4).tolist():
+        c_uint64.from_address(sums + 8 * tensor).value += sum(string_at(data, size))
+
+
+def find_extremes(grid, keys: c_uint64, data: c_uint64, units: c_uint64, halves: c_uint64):
+    bits = floats(data, 4 * units * grid[1]).view(np.int32).reshape(grid[1], -1)
+    found = (bits ^ (bits >> 31 | np.int32(-(2**31)))).view(np.uint32)
+    result = floats(keys, 2 * grid[1]).view(np.uint32).reshape(2, -1)
+    np.maximum(result, [~found.min(1), found.max(1)], out=result)
+
+
+@pytest.fixture
+def launcher(gpu, monkeypatch):
+    gpu.kernels |= {"checksums": add_bytes, "extremes": find_extremes}
+    monkeypatch.setattr(reductions, "compiled", bytes)
+    return reductions.Launcher(gpu)
+
+
+def test_each_check_gets_its_own_result_from_buffers_that_are_used_again(gpu, launcher):
+    weight, x = np.ones(2**17 + 5, np.uint8), torch.randn(3, 64)
+    queue = checksums.kernel_queue(launcher, [weight.ctypes.data] * 2, [len(weight), 7], torch.device("cpu"))
+    for value in range(4):
+        gpu.default.put(partial(weight.fill, value))
+        sums, extremes = queue(), scales.queue_kernel(launcher, x.mul_(-0.5), 3)
+        gpu.default.put(list)
+        assert extremes() == [x.amin(1).tolist(), x.amax(1).tolist()] and sums() == [value * len(weight), value * 7]
+        assert list in gpu.default.queue
+        del sums, extremes
+    assert len(gpu.allocations) == 4 and not gpu.contexts
+
+
+def test_a_check_that_nobody_waited_for_spoils_no_later_one(gpu, launcher):
+    small, large = torch.rand(1, 64), 5 + torch.rand(1, 64)
+    scales.queue_kernel(launcher, large, 1)
+    with gpu.on_stream(torch.cuda.Stream()):
+        extremes = scales.queue_kernel(launcher, small, 1)
+    for stream in gpu.streams[::-1]:
+        stream.synchronize()
+    assert extremes() == [[small.min()], [small.max()]]
