@@ -35,7 +35,7 @@ import torch
 import xxhash
 from torch import nn
 
-from monai_trt.guards.watch import Watch
+from monai_trt.guards.watch import Watch, is_as_good
 from monai_trt.model import scripted
 from monai_trt.model.members import (
     CONTAINERS,
@@ -57,6 +57,8 @@ SCALARS = (NoneType, bool, int, float, complex, str, bytes, slice, range, Enum, 
 LRU_CACHE = type(lru_cache(print))
 _VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _REFERRING = (MethodType, BuiltinFunctionType, partial, property, classmethod, CellType, *_VIEWS)
+_STATELESS = (*CONTAINERS, nn.Module, type, FunctionType, threading.local, LRU_CACHE, *_REFERRING)
+_BUILT_IN = frozenset(CONTAINERS)  # most of what a walk meets, and so asked for first
 _PLAIN_BASES = {object, SimpleNamespace, *CONTAINERS}
 _HEAP_TYPE = 1 << 9
 _AFTER_THE_TABLE = 5  # a cached function refers to the function, a marker, two classes and its attributes
@@ -67,6 +69,13 @@ class Components(dict[str, Any]):
     """The components of a value, by the name of an attribute or by "[key]"."""
 
     members: Members | None = None  # from which they were taken
+
+
+def are_alike(now: Any, then: Any) -> bool:
+    """Whether two values are one, or are components with the same labels and values in the same order."""
+    if type(now) is type(then) is Components:
+        return list(now) == list(then) and all(map(is_as_good, now.values(), then.values()))
+    return now is then
 
 
 def unwrapped(value: Any) -> Any:
@@ -98,6 +107,8 @@ def module_name(function: FunctionType) -> str:
 
 def name_of(value: Any) -> str | None:
     """Returns a name that stands for all of a value, such as a builtin's, or None if there is none."""
+    if type(value) in _BUILT_IN and value is not sys.modules:
+        return None
     if isinstance(value, torch.device):
         return value.type
     if isinstance(value, CodeType):
@@ -128,6 +139,8 @@ def components_of(value: Any, is_root: bool = False) -> Components:
 
 
 def _special_components(value: Any) -> dict[str, Any] | None:
+    if type(value) in _BUILT_IN:
+        return None
     if isinstance(value, type):
         return {name: item for name, item in vars(value).items() if _may_matter(name, item)}
     if isinstance(value, FunctionType):
@@ -206,7 +219,7 @@ def _may_matter(name: str, member: Any) -> bool:
 
 def _has_state(value: Any) -> bool:
     """Whether C code keeps more of it than attributes and items, as of an array or a random generator."""
-    if isinstance(value, (type, FunctionType, nn.Module, threading.local, LRU_CACHE, *_REFERRING, *CONTAINERS)):
+    if isinstance(value, _STATELESS):
         return False
     kind: type = type(value)
     return not is_helper(value) or _has_foreign_base(kind)

@@ -84,6 +84,7 @@ class Contents:
         self._seen: dict[Any, tuple[str, Any, Wanted]] = {}
         self._always: dict[str, dict[str, Wanted]] = {}
         self._children = set(map(id, root.modules() if isinstance(root, nn.Module) else ()))  # whose modes a call holds
+        self._has_iterators = False  # which differ in each walk
         self._pending: list[tuple[Any, Wanted, Place]] = []
 
         self._walk(root, None, Place(""))
@@ -108,6 +109,17 @@ class Contents:
         described = map(self._described, self.tensors.values())
         is_same = all(map(str.endswith, map(self.outline.get, self.tensors), described))  # type: ignore[arg-type]
         return is_same and FILES not in self._wanted and self.watch.is_current()
+
+    def renewed(self) -> "Contents":
+        """Returns the contents as they are now. It walks again only if something has changed."""
+        return self if self.is_current() else Contents(self.root, self.reads, unwatched=self.unwatched)
+
+    def as_in(self, earlier: Held) -> "Contents":
+        """Returns the contents with the values in `earlier` as they were then."""
+        common = self.held.keys() & earlier.keys()
+        if not self._has_iterators and all(kinds.are_alike(self.held[key][1], earlier[key][1]) for key in common):
+            return self
+        return Contents(self.root, self.reads, earlier, self.unwatched)
 
     def changed_in(self, later: "Contents") -> list[Place]:
         """Returns the places at which the outlines differ, or a tensor has been replaced."""
@@ -191,7 +203,7 @@ class Contents:
             if self.reads and (wanted is not None or not is_library(value.__name__)):
                 self._visit_variables(vars(value), wanted, place, value)
         elif isinstance(value, Iterator) and self.reads and not is_helper(value):
-            self.outline[path] = kinds.position_of_iterator()
+            self.outline[path], self._has_iterators = kinds.position_of_iterator(), True
         else:
             self._visit_components(value, wanted, place)
 
@@ -257,9 +269,8 @@ class Contents:
 
         for label, component in components.items():
             if label in read:
-                inner = _inner(place, label, None if label[0] == "[" else owner)
-                if is_object and label[0] != "[":
-                    inner = inner._replace(attribute=None if label in REGISTRIES else inner.path)
+                is_item = label[0] == "["
+                inner = _inner(place, label, None if is_item else owner, is_object and not is_item)
                 if label == kinds.CACHE:
                     self.caches[inner.path] = component
                     if not (self.reads and kinds.may_hold_a_file(value)):
@@ -415,9 +426,10 @@ def _is_attribute(label: str) -> bool:
     return not label.startswith(("[", "<", "key "))
 
 
-def _inner(place: Place, label: str, owner: str | None = None) -> Place:
-    chain = (owner, label) if owner else (*place.chain, label)
-    return Place(f"{place.path}.{label}", place.source, place.attribute, chain, place.depth)
+def _inner(place: Place, label: str, owner: str | None = None, is_attribute: bool = False) -> Place:
+    path, chain = f"{place.path}.{label}", (owner, label) if owner else (*place.chain, label)
+    attribute = (None if label in REGISTRIES else path) if is_attribute else place.attribute
+    return Place(path, place.source, attribute, chain, place.depth)
 
 
 def _narrowed(value: Any, wanted: Wanted) -> Wanted:

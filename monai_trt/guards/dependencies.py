@@ -27,7 +27,7 @@ def find_reads(module: nn.Module, recorder: Recorder, remembered: frozenset[str]
     def changes(earlier: Held) -> tuple[Contents, dict[str, Place]]:
         reads = replace(recorder.reads(), written=remembered)
         now = Contents(module, reads)
-        before = Contents(module, reads, earlier)
+        before = now.as_in(earlier)
         changed = [
             place for place in before.changed_in(now) if place.source != FILLED or _was_edited(place, before, now)
         ]

@@ -20,7 +20,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum, auto
 from functools import cache, partial
 from multiprocessing.pool import ApplyResult
-from types import FrameType, ModuleType, WrapperDescriptorType
+from types import CodeType, FrameType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -49,6 +49,7 @@ from monai_trt.plan.reads import (
 from monai_trt.process import interrupts
 from monai_trt.process.patches import patched, patched_here
 from monai_trt.process.threads import module_of, stack
+from monai_trt.process.tracing import around_collections, handles_a_signal, untraced
 from monai_trt.torch_internals import HigherOrderOperator, setting_of
 
 
@@ -62,6 +63,8 @@ class _Role(Enum):
     SERVICE = auto()  # nothing that runs beneath it counts
 
 
+_FOLLOWED = (_Role.MODEL, _Role.LAYER)
+_COLLECTION = object()
 _LAYERS = re.compile(r"(monai|torch\.(nn|ao|functional|backends)|einops\.layers|monai_trt\.export\.adapters)\b")
 _MACHINERY = re.compile(r"monai_trt|einops|torch\.(_|nn|amp|autograd|fx|jit|overrides|utils)")
 _SERVICES = re.compile(r"(importlib|logging|warnings|sympy|torch\._dynamo\.convert_frame)\b")
@@ -96,12 +99,13 @@ class Recorder:
         self.reachable = Reachable()
         self.outside: str | None = None  # a function by which the last close look saw the world being asked
         self._module, self._modules = module, set[str]()
-        self._seen: dict[Any, Any] = {}  # the instructions and lines so far, with what was found out about each
+        self._seen: dict[Any, Any] = {}  # the instructions, lines and values so far, with what is known of each
+        self._ordinary: dict[int, CodeType] = {}  # by id, as in `_seen`, since to hash code takes long
         self._patches = ExitStack()
         self._instrumented: set[type] = set()
         self._finds_modules = False
         self._thread: int | None = None
-        self._service: FrameType | None = None  # while it runs, nothing counts
+        self._service: object = None  # a frame or a garbage collection. While it runs, nothing counts
 
         first = Reachable()
         first.meet(module)  # a trace runs a replica, whose objects have the same classes
@@ -119,6 +123,7 @@ class Recorder:
         with self._patches:
             for owner in builtins, io:
                 self._patches.enter_context(patched_here(owner, "open", partial(self._open, owner.open)))
+            self._patches.enter_context(around_collections(self._before_collection, self._after_collection))
             self._instrument(nn.Module)
             self._instrument_new()
             self._instrument_modules()
@@ -193,7 +198,8 @@ class Recorder:
                     self._meet(frame, lambda: self.reachable.meet(components_of(owner)))
                 return original(owner, name)
             wanted, value = self._on_attribute(type(owner), name, frame), original(owner, name)
-            if not isinstance(value, _LEAVES):
+            if not isinstance(value, _LEAVES) and (key := (id(value), id(wanted))) not in self._seen:
+                self._seen[key] = value, wanted
                 self._meet(frame, self.reachable.meet, value, wanted)
             return value
 
@@ -204,9 +210,9 @@ class Recorder:
         self._note((instances_of(kind),))
 
     def _on_attribute(self, kind: type, name: str, frame: FrameType) -> Wanted:
-        key = kind, name, frame.f_code, frame.f_lasti
+        key = kind, name, id(frame.f_code), frame.f_lasti
         if key not in self._seen:
-            self._seen[key] = None
+            self._seen[key], self._seen[id(frame.f_code)] = None, frame.f_code
             self._meet(frame, lambda: self._seen.update({key: self._note_attribute(kind, name, frame)}))
         return self._seen[key]
 
@@ -222,30 +228,54 @@ class Recorder:
         """Runs our own code in the middle of the model's, and has the objects that it finds report from now on."""
         self._service = frame
         try:
-            look(*args)
-            self._instrument_new()
+            untraced(look, *args)
+            if len(self.reachable.classes) > len(self._instrumented):
+                self._instrument_new()
         finally:
             self._service = None
 
     def _on_call(self, frame: FrameType, *_: Any) -> Any:
         if self._service:
             return None
-        role, code = _role_of(frame.f_globals.get("__name__")), frame.f_code
-        if code in _LEVEL_READERS and _is_for_model(frame.f_back):
-            self._note((LOGGERS, frame.f_locals["self"].name))
-        if code.co_name in _ASKING_EXPORT and _is_for_model(frame.f_back):
-            self.settings.add(EXPORTING)
-        if code in _WAITING and _is_for_model(frame.f_back):  # what that thread has read is not recorded
-            self.outside = f"{code.co_qualname}()"
-        if role is _Role.SERVICE or (code.co_name in _SERVICE_METHODS and not _runs_branches(frame)):
+        role = _role_of(frame.f_globals.get("__name__"))
+        if (id(frame.f_code) not in self._ordinary and self._note_call(frame)) or role is _Role.SERVICE:
             self._service, frame.f_trace_lines = frame, False
             return self._in_service
-        if role is _Role.LIBRARY and code in _ENVIRONMENT_READERS and _is_for_model(frame):
-            self._note((ENVIRONMENT, frame.f_locals["key"]) if code.co_argcount == 2 else (ENVIRONMENT,))
-        if role not in (_Role.MODEL, _Role.LAYER):
+        if role not in _FOLLOWED:
             return None
         interrupts.deliver()  # whose own way to find a safe point needs the profile function
         return self._on_line
+
+    def _note_call(self, frame: FrameType) -> bool:
+        """Notes a call of a function that tells about the process. Returns whether nothing beneath it counts."""
+        code = frame.f_code
+        if code in _LEVEL_READERS:
+            if _is_for_model(frame.f_back):
+                self._note((LOGGERS, frame.f_locals["self"].name))
+        elif code.co_name in _ASKING_EXPORT:
+            if _is_for_model(frame.f_back):
+                self.settings.add(EXPORTING)
+        elif code in _WAITING:
+            if _is_for_model(frame.f_back):  # what that thread has read is not recorded
+                self.outside = f"{code.co_qualname}()"
+        elif code in _ENVIRONMENT_READERS:
+            if _is_for_model(frame):
+                self._note((ENVIRONMENT, frame.f_locals["key"]) if code.co_argcount == 2 else (ENVIRONMENT,))
+        elif code.co_name in _SERVICE_METHODS:
+            return not _runs_branches(frame)
+        elif handles_a_signal(frame):
+            return True
+        else:
+            self._ordinary[id(code)] = code
+        return False
+
+    def _before_collection(self) -> None:
+        if not self._service and self._thread == threading.get_ident():
+            self._service = _COLLECTION
+
+    def _after_collection(self) -> None:
+        if self._service is _COLLECTION:
+            self._service = None
 
     def _in_service(self, frame: FrameType, event: str, _: Any) -> Any:
         if event == "return":
@@ -253,9 +283,9 @@ class Recorder:
         return self._in_service
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
-        key = frame.f_code, frame.f_lineno, id(frame.f_globals)
+        key = id(frame.f_code), frame.f_lineno, id(frame.f_globals)
         if event == "line" and key not in self._seen:
-            self._seen[key] = frame.f_globals
+            self._seen[key] = frame.f_code, frame.f_globals
             self._meet(frame, self._note_line, frame)
         return self._on_line
 

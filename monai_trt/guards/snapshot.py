@@ -37,9 +37,9 @@ class Snapshot:
         module: nn.Module,
         assumed: Collection[Assumptions],
         comparisons: Comparisons,
-        earlier: "Snapshot | None" = None,
+        earlier: "Snapshot | Inventory | None" = None,
     ) -> None:
-        """The walks of an `earlier` snapshot are used again where they still hold."""
+        """The walks of an `earlier` snapshot or inventory are used again where they still hold."""
         self.assumed, self._comparisons = frozenset(assumed), comparisons
         wanted, unwatched = {each.reads for each in assumed} or {Reads()}, comparisons.unwatched
         walks = earlier.walks if earlier else {}
@@ -99,7 +99,7 @@ class Inventory:
     def __init__(self, module: nn.Module, snapshot: Snapshot | None = None) -> None:
         """It shares its walks with the `snapshot`, since each takes a tenth of a second in a large network."""
         self.module, self.contents = module, Contents(module)
-        self._walks = snapshot.walks if snapshot else {}
+        self.walks: dict[Reads, Contents] = snapshot.walks if snapshot else {}
         self._registered = registered(module)
         self._views: dict[Reads, Contents] = {}
         self._sources: dict[Reads, dict[str, str]] = {}
@@ -125,11 +125,11 @@ class Inventory:
     def _walk(self, reads: Reads) -> Contents:
         """Returns the module as it was. Only while it still is so does that equal a snapshot's walk."""
         if reads not in self._views:
-            shared = _still_good(self._walks.get(reads), frozenset())
+            shared = _still_good(self.walks.get(reads), frozenset())
             is_same = shared and self.contents.watch.is_current()
             self._views[reads] = shared if shared and is_same else Contents(self.module, reads, self.contents.held)
             if is_same or self.contents.watch.is_current():
-                self._walks[reads] = self._views[reads]
+                self.walks[reads] = self._views[reads]
         return self._views[reads]
 
     def assumptions(self, reads: Reads) -> Assumptions:
