@@ -83,7 +83,7 @@ class Launcher:
             except IndexError:
                 buffer = _Buffer(driver, capacity)
             buffer.copied.synchronize()  # in case nobody has waited for its last result
-            buffer.arguments[1 : 1 + len(arguments)] = arguments
+            buffer.arguments[1 : 1 + len(arguments)] = list(arguments)
             grid, pointers = (*blocks, 1, THREADS, 1, 1), ctypes.addressof(buffer.pointers)
             _result_of(driver.cuMemsetD8Async(buffer.on_device, 0, size, handle))
             _result_of(driver.cuLaunchKernel(self._functions[name], *grid, 0, handle, pointers, 0))
