@@ -98,7 +98,7 @@ class BuildJob:
         return reads, next(iter(references), None)
 
     def _require(self, assumed: Assumptions) -> None:
-        if not Snapshot(self.inventory.module, [assumed], Comparisons()).holding:
+        if not Snapshot(self.inventory.module, [assumed], Comparisons(), self.inventory).holding:
             raise Changed
 
     def _let_it_convert(self, call: Call) -> NoReturn:

@@ -150,7 +150,7 @@ class _Flat(nn.Module):
                 leaves[index] = tensor.clone() if index in written or call.spec.leaves[index] is None else tensor
             args, kwargs = call.arguments(with_metadata(leaves, call))
             flatten = tree.Flattener()
-            before = Contents(replica).outline
+            before = Contents(replica)
             stay = patched_here(*Internal.CONVERT_MODULE.place(), lambda module, *_, **__: module)  # as the probe saw
             with (
                 stay,
@@ -162,7 +162,8 @@ class _Flat(nn.Module):
             ):
                 returns = flatten(replica.forward(*args, **kwargs))
             notes = flatten(read_notes(replica, tree.keys_of(probe.notes)))
-            if not probe.remembers and Contents(replica).outline != before:  # the probe saw the old value stored again
+            # The probe saw the old value stored again.
+            if not probe.remembers and before.renewed().outline != before.outline:
                 raise ExportError("forward() stores a size or a float in an attribute, which an engine would drop.")
             matched = _matched(probe.returns, returns, flatten.leaves) | _matched(probe.notes, notes, flatten.leaves)
             results = [*matched.values(), *(leaves[i] for i in written)]

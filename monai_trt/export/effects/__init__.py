@@ -9,6 +9,7 @@ from torch import nn
 from monai_trt.guards.contents import Contents
 from monai_trt.model.randomness import arguments_of, is_random
 from monai_trt.process.generators import Draws, private_draws
+from monai_trt.process.tracing import untraced
 from monai_trt.torch_internals import REGISTRIES, FakeTensor, TorchDispatchMode, schema_of, storage_id, written_by
 
 
@@ -27,7 +28,7 @@ class Effects(TorchDispatchMode):
     def __init__(self, replica: nn.Module, inputs: list[Any]) -> None:
         super().__init__()
         self.written_inputs: set[int] = set()
-        self._replica, self._before = replica, Contents(replica)
+        self._before = Contents(replica)
         self._draws, self._watching = Draws(), ExitStack()
         self._inputs = {storage_id(leaf): index for index, leaf in enumerate(inputs) if isinstance(leaf, torch.Tensor)}
         self._state = {storage_id(tensor): path for path, tensor in self._before.tensors.items()}
@@ -43,13 +44,16 @@ class Effects(TorchDispatchMode):
             super().__exit__(*error)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if schema_of(func):
-            values = arguments_of(func, args, kwargs)
-            if is_random(func, values):
-                self._found.append(f"draws random numbers ({func})")
-            for tensor in written_by(func, values):
-                self._note_write(tensor)
+        if not schema_of(func):
+            return func(*args, **kwargs or {})
+        return untraced(self._run, func, args, kwargs or {})  # the recorder would be told of fifty calls
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        values = arguments_of(func, args, kwargs)
+        if is_random(func, values):
+            self._found.append(f"draws random numbers ({func})")
+        for tensor in written_by(func, values):
+            self._note_write(tensor)
         return func(*args, **kwargs)
 
     def _note_write(self, tensor: Any) -> None:
@@ -77,7 +81,7 @@ class Effects(TorchDispatchMode):
 
     def changed_attributes(self) -> list[str]:
         """Returns the dotted names of the attributes that the run has changed."""
-        before, after = self._before, Contents(self._replica)
+        before, after = self._before, self._before.renewed()
         changed = [place.path for place in before.changed_in(after)]
         changed += [path for path, tensor in after.tensors.items() if self._state.get(storage_id(tensor)) is None]
         return list(map(_readable, changed))
