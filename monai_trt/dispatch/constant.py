@@ -98,7 +98,7 @@ class ConstantWindows:
 
         verdicts = self._are_separate.setdefault(runner.engine, {})
         if (key := call.shapes) not in verdicts:
-            verdicts[key] = self._meets_apart(call, others, fill_in)
+            verdicts[key] = self._meets_apart(call, others, fill_in) and self._ignores_extremes(others, windows)
         if not verdicts[key]:
             return None
         fill_in(outputs)
@@ -112,6 +112,21 @@ class ConstantWindows:
         return all(
             ours.shape == whole.shape and relative_error(ours, whole) <= TOLERANCES["fp32"] for ours, whole in pairs
         )
+
+    def _ignores_extremes(self, others: Call, windows: list[bool]) -> bool:
+        """Whether a faint window gets the same answer beside stronger ones as beside its copies.
+
+        With `x - x.min()` it does not, which the call itself hides if its other windows hold some air too.
+        """
+        assert others.lead is not None
+        images, place = others.leaves[others.lead], windows.index(True)
+        beside = images.clone()
+        beside[place] = images[place] / 2 + images[place].float().mean() / 2
+        results = (
+            self._kept.computed(others.with_leaves([batch if leaf is images else leaf for leaf in others.leaves]))
+            for batch in (beside, beside[[place] * len(windows)])
+        )
+        return all(relative_error(a[place], b[place]) <= TOLERANCES["fp32"] for a, b in zip(*results, strict=True))
 
 
 def _constant_windows(call: Call) -> list[bool]:

@@ -50,7 +50,7 @@ def test_a_ct_needs_one_build_and_no_warning(hook, monkeypatch, caplog, runs, le
         status = record(each)
         assert (status.builds, status.fallback_calls, status.precision) == (builds, 0, "tf32")
         assert (status.engine_calls, status.constant_calls) == {1: (10, 22), 4: (3, 5)}[batch]
-        assert len(runs) <= {1: 2, 4: 4}[batch]
+        assert len(runs) <= {1: 2, 4: 6}[batch]
     assert not warnings_in(caplog)
 
 
@@ -109,6 +109,15 @@ def test_windows_that_depend_on_each_other_are_not_answered_apart(hook):
     model.norm = nn.BatchNorm2d(1, track_running_stats=False)
     check(hook(model), rand(2, 1, 4, 4))
     check(model, torch.cat([air(), rand(1, 1, 4, 4)]), _engines=0)
+
+
+@pytest.mark.parametrize(("extreme", "level"), [(torch.min, -9.0), (torch.max, 9.0)])
+def test_nor_are_those_that_share_an_extreme_of_the_batch(hook, extreme, level):
+    model, edge = hook(Net(lambda self, x: lossy(self, x - extreme(x)))), rand(1, 1, 4, 4)
+    edge[..., 0] = level
+    check(model, torch.cat([edge, edge]))
+    for window in edge, rand(1, 1, 4, 4):
+        check(model, torch.cat([air(level), window]), _engines=0)
 
 
 def test_a_warm_up_on_a_constant_input_builds(hook):
