@@ -37,6 +37,10 @@ _TIMES = 4
 _FEW = 8  # on fewer values, autocast's own error may be small by chance
 
 
+class _NoAnswer(VerifyError):
+    """PyTorch raises for a call that was made up."""
+
+
 def verified(
     runner: Runner, call: Call, eager: EagerReference, reference: Reference | None = None, may_be_coarse: bool = False
 ) -> Runner:
@@ -75,7 +79,7 @@ def _error_on(other: Call, runner: Runner, eager: EagerReference) -> float:
     except ReferenceMemoryError:
         raise
     except Exception as cause:
-        raise VerifyError(f"PyTorch fails at a second shape or value: {cause}") from cause
+        raise _NoAnswer(f"PyTorch fails at a second shape or value: {cause}") from cause
     return compare_outputs(manifest, _computed(runner, other), other, eager, expected)
 
 
@@ -95,7 +99,7 @@ def _with_neighbours(runner: Runner, call: Call, eager: EagerReference, is_new: 
                 if not (isinstance(error, RunError | VerifyError) or is_out_of_memory(error)):
                     raise
                 failures.append(error)
-                if is_new and shapes is others[0] and not _lacks_memory(error):
+                if is_new and shapes is others[0] and not _says_nothing(error):
                     raise
             else:
                 checked = checked.after_pass(size_keys(shapes))
@@ -104,8 +108,9 @@ def _with_neighbours(runner: Runner, call: Call, eager: EagerReference, is_new: 
     return checked
 
 
-def _lacks_memory(error: BaseException) -> bool:
-    return isinstance(error, ReferenceMemoryError) or is_out_of_memory(error)
+def _says_nothing(error: BaseException) -> bool:
+    """Whether it is no fault of the engine: memory ran out, or the size is past the end of a table of positions."""
+    return isinstance(error, ReferenceMemoryError | _NoAnswer) or is_out_of_memory(error)
 
 
 def _computed(runner: Runner, call: Call) -> list[torch.Tensor]:

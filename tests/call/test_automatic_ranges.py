@@ -227,6 +227,14 @@ def test_a_range_that_is_wrong_at_odd_sizes_is_never_used(hook):
     assert builds_for(model, *rows(10, 12, 11)) == 3
 
 
+def test_a_table_of_positions_that_ends_before_the_larger_size_has_a_range(hook):
+    model = Net(lambda self, x: x + self.table(torch.arange(x.shape[0], device=x.device)))
+    model.table = nn.Embedding(20, 4)
+    assert builds_for(hook(model), *rows(14, 16, 9, 20, 17)) == 2
+    with pytest.raises(IndexError):
+        model(rand(21, 4))
+
+
 def test_a_size_that_the_engine_cannot_run_gets_its_own_plan(hook, monkeypatch):
     def start(runner, call, start=Runner._start):
         if runner.plan.manifest.conditions.profiles and call.shapes[0][0] == 11:
