@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from monai_trt.torch_internals import tree_leaves
+from monai_trt.torch_internals import tree_leaves, without_modes
 
 _ADAPTIVE_MAXIMA = {F.adaptive_max_pool2d: 2, F.adaptive_max_pool3d: 3}  # they would compute indices too
 _ADAPTIVE_MEANS = {F.adaptive_avg_pool2d: 2, F.adaptive_avg_pool3d: 3}  # they would ask if the input is one voxel
@@ -34,6 +34,11 @@ class Substitutions(TorchFunctionMode):
             return args[0].mean(list(range(-_ADAPTIVE_MEANS[func], 0)), keepdim=True)
         if func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_mean"] is not None:
             return _updating_instance_norm(*args, **kwargs)
+        if _has_fractional_steps(func, [*args, *kwargs.values()]):  # ONNX's sums in fp32 may even give one value more
+            with without_modes():
+                steps = func(*args, **kwargs)
+                values = steps.tolist()
+            return torch.tensor(values, dtype=steps.dtype, device=kwargs.get("device"))
         # It cannot promote one of two bounds alone, as in clamp(0, 0.5).
         if func in _CLAMPS and args and "out" not in kwargs:
             bounds = dict(zip(("min", "max"), args[1:], strict=False)) | kwargs
@@ -41,6 +46,14 @@ class Substitutions(TorchFunctionMode):
             if low is not None and high is not None and type(low) is not type(high):
                 return func(func(args[0], min=low), max=high)
         return func(*args, **kwargs)
+
+
+def _has_fractional_steps(func: Any, given: list[Any]) -> bool:
+    """Whether a call gives evenly spaced fractions, from numbers that no trace follows."""
+    if func not in (torch.linspace, torch.arange):
+        return False
+    is_fixed = not any(isinstance(each, torch.Tensor | torch.SymInt | torch.SymFloat) for each in given)
+    return is_fixed and (func is torch.linspace or any(type(each) is float and each % 1 for each in given))
 
 
 def _updating_instance_norm(x: Any, running_mean: Any, running_var: Any, momentum: float, **settings: Any) -> Any:

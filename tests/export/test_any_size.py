@@ -1,5 +1,6 @@
 """Over an automatic range, a graph is right at every size that it admits. Nothing is verified at run time here."""
 
+import math
 import random
 
 import pytest
@@ -83,3 +84,28 @@ def test_operators(hook, group):
 @pytest.mark.parametrize("name", BRANCHING)
 def test_branches_and_errors(hook, name):
     assert answered(hook(Formulas({name: BRANCHING[name]}), verify=False), sizes(3)) >= 5
+
+
+# Each with sizes at which fp32 falls on the other side of a whole number.
+FRACTIONS = {
+    "mask": (lambda x, y: x * (torch.arange(x.shape[3], device=x.device).type_as(x) < x.shape[3] * 0.3), (90, 100)),
+    "slices": (lambda x, y: x[..., torch.linspace(0, x.shape[3] - 1, 31).long()], (9, 65)),
+    "steps": (lambda x, y: x + torch.arange(0, 1, 1 / x.shape[3]).sum(), (25,)),
+}
+
+
+@pytest.mark.parametrize("name", FRACTIONS)
+def test_no_range_rounds_a_fraction_of_a_size(hook, name):
+    formula, widths = FRACTIONS[name]
+    answered(hook(Formulas({name: formula}), verify=False), [(2, width) for width in (20, 23, *widths)])
+
+
+def test_a_fraction_that_scales_or_is_exact_keeps_its_range(hook):
+    formulas = {
+        "scale": lambda x, y: (x * x.shape[3] ** -0.5 > y).float() + 1,
+        "half": lambda x, y: x * (torch.arange(x.shape[3], device=x.device) < x.shape[3] * 0.5),
+        "thirds": lambda x, y: F.pad(x, (0, math.ceil(x.shape[3] / 3) * 3 - x.shape[3])),
+    }
+    model = hook(Formulas(formulas), verify=False)
+    answered(model, [(2, width) for width in (20, 23, 90, 25)])
+    assert record(model).builds == 2
