@@ -34,6 +34,8 @@ class Substitutions(TorchFunctionMode):
             return args[0].mean(list(range(-_ADAPTIVE_MEANS[func], 0)), keepdim=True)
         if func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_mean"] is not None:
             return _updating_instance_norm(*args, **kwargs)
+        if func in (torch.chunk, torch.Tensor.chunk) and args and (chunks := _dynamic_chunks(*args, **kwargs)):
+            return chunks
         if _has_fractional_steps(func, [*args, *kwargs.values()]):  # ONNX's sums in fp32 may even give one value more
             with without_modes():
                 steps = func(*args, **kwargs)
@@ -46,6 +48,14 @@ class Substitutions(TorchFunctionMode):
             if low is not None and high is not None and type(low) is not type(high):
                 return func(func(args[0], min=low), max=high)
         return func(*args, **kwargs)
+
+
+def _dynamic_chunks(x: torch.Tensor, chunks: int, dim: int = 0) -> tuple[torch.Tensor, ...]:
+    """The chunks along a dynamic axis as slices, which ONNX can take. It is empty for any other axis."""
+    if not x.ndim or not isinstance(length := x.shape[dim], torch.SymInt) or chunks < 1:
+        return ()
+    step, before = (length + chunks - 1) // chunks, (slice(None),) * (dim % x.ndim)
+    return tuple(x[*before, n * step : (n + 1) * step] for n in range(chunks) if n * step < length)
 
 
 def _has_fractional_steps(func: Any, given: list[Any]) -> bool:

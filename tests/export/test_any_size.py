@@ -100,6 +100,16 @@ def test_no_range_rounds_a_fraction_of_a_size(hook, name):
     answered(hook(Formulas({name: formula}), verify=False), [(2, width) for width in (20, 23, *widths)])
 
 
+def test_chunks_of_a_dynamic_axis_have_a_range(hook):
+    formulas = {
+        "halves": lambda x, y: torch.sub(*torch.cat([x, y], 2).chunk(2, 2)),
+        "last": lambda x, y: x.chunk(3, -1)[-1],
+    }
+    model = hook(Formulas(formulas), verify=False)
+    answered(model, [(4, 10), (5, 12), (9, 7), (2, 20), (3, 4)])
+    assert record(model).builds == 3  # a width of 4 gives only two chunks
+
+
 def test_a_fraction_that_scales_or_is_exact_keeps_its_range(hook):
     formulas = {
         "scale": lambda x, y: (x * x.shape[3] ** -0.5 > y).float() + 1,

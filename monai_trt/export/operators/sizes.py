@@ -50,7 +50,7 @@ def _check_steps(program: torch.export.ExportedProgram) -> None:
 
 
 def _name_of(node: fx.Node) -> str:
-    return getattr(node.target, "overloadpacket", node.target).__name__.removesuffix("_")
+    return getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "").removesuffix("_")
 
 
 def _value(argument: object) -> object:
