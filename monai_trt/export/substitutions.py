@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from monai_trt.torch_internals import tree_leaves
+from monai_trt.torch_internals import tree_leaves, without_modes
 
 _ADAPTIVE_MAXIMA = {F.adaptive_max_pool2d: 2, F.adaptive_max_pool3d: 3}  # they would compute indices too
 _ADAPTIVE_MEANS = {F.adaptive_avg_pool2d: 2, F.adaptive_avg_pool3d: 3}  # they would ask if the input is one voxel
@@ -34,6 +34,13 @@ class Substitutions(TorchFunctionMode):
             return args[0].mean(list(range(-_ADAPTIVE_MEANS[func], 0)), keepdim=True)
         if func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_mean"] is not None:
             return _updating_instance_norm(*args, **kwargs)
+        if func in (torch.chunk, torch.Tensor.chunk) and args and (chunks := _dynamic_chunks(*args, **kwargs)):
+            return chunks
+        if _has_fractional_steps(func, [*args, *kwargs.values()]):  # ONNX's sums in fp32 may even give one value more
+            with without_modes():
+                steps = func(*args, **kwargs)
+                values = steps.tolist()
+            return torch.tensor(values, dtype=steps.dtype, device=kwargs.get("device"))
         # It cannot promote one of two bounds alone, as in clamp(0, 0.5).
         if func in _CLAMPS and args and "out" not in kwargs:
             bounds = dict(zip(("min", "max"), args[1:], strict=False)) | kwargs
@@ -41,6 +48,22 @@ class Substitutions(TorchFunctionMode):
             if low is not None and high is not None and type(low) is not type(high):
                 return func(func(args[0], min=low), max=high)
         return func(*args, **kwargs)
+
+
+def _dynamic_chunks(x: torch.Tensor, chunks: int, dim: int = 0) -> tuple[torch.Tensor, ...]:
+    """The chunks along a dynamic axis as slices, which ONNX can take. It is empty for any other axis."""
+    if not x.ndim or not isinstance(length := x.shape[dim], torch.SymInt) or chunks < 1:
+        return ()
+    step, before = (length + chunks - 1) // chunks, (slice(None),) * (dim % x.ndim)
+    return tuple(x[*before, n * step : (n + 1) * step] for n in range(chunks) if n * step < length)
+
+
+def _has_fractional_steps(func: Any, given: list[Any]) -> bool:
+    """Whether a call gives evenly spaced fractions, from numbers that no trace follows."""
+    if func not in (torch.linspace, torch.arange):
+        return False
+    is_fixed = not any(isinstance(each, torch.Tensor | torch.SymInt | torch.SymFloat) for each in given)
+    return is_fixed and (func is torch.linspace or any(type(each) is float and each % 1 for each in given))
 
 
 def _updating_instance_norm(x: Any, running_mean: Any, running_var: Any, momentum: float, **settings: Any) -> Any:
