@@ -9,6 +9,7 @@ import torch
 from monai.networks import nets
 from torch import nn
 
+from monai_trt.bench.foundation import ConvNeXt, SamEncoder, ViT
 from monai_trt.maisi import build_network
 
 
@@ -133,6 +134,30 @@ def _vnet(setting: Setting) -> Workload:
     return Workload(nets.VNet(3, 1, 2), {"x": setting.scan(1, 1, 128, 128, 96)})
 
 
+def _vit_l(setting: Setting) -> Workload:
+    network = ViT(width=64, depth=2, heads=2) if setting.quick else ViT()
+    return Workload(network, {"x": setting.noise(1 if setting.small else 128, 3, 224, 224)})
+
+
+def _sam(setting: Setting) -> Workload:
+    size = 256 if setting.small else 1024
+    network = SamEncoder(size, width=64, depth=3, heads=2) if setting.quick else SamEncoder(size)
+    return Workload(network, {"x": setting.noise(1, 3, size, size)})
+
+
+def _convnext(setting: Setting) -> Workload:
+    network = ConvNeXt(16, (1, 1, 2, 1)) if setting.quick else ConvNeXt()
+    return Workload(network, {"x": setting.noise(1 if setting.small else 64, 3, 224, 224)})
+
+
+def _nnunet_2d(setting: Setting) -> Workload:
+    """The network that nnU-Net plans for slices."""
+    filters, strides = [4, *[8] * 7] if setting.quick else [32, 64, 128, 256, *[512] * 4], [1, *[2] * 7]
+    batch, size = (1, 256) if setting.small else (12, 512)
+    network = nets.DynUNet(2, 1, 4, [3] * 8, strides, strides[1:], filters=filters)
+    return Workload(network, {"x": setting.noise(batch, 1, size, size)})
+
+
 WORKLOADS: dict[str, Callable[[Setting], Workload]] = {
     "unet-64": partial(_unet, 64),
     "unet-64-fine": partial(_unet, 64, tolerance=3e-3),
@@ -151,6 +176,10 @@ WORKLOADS: dict[str, Callable[[Setting], Workload]] = {
     "densenet": _densenet,
     "resnet": _resnet,
     "vnet": _vnet,
+    "vit-l": _vit_l,
+    "sam": _sam,
+    "convnext": _convnext,
+    "nnunet-2d": _nnunet_2d,
 }
 SAME_FOR_PEERS = ("unet-64-fine",)  # as another workload, so they are not measured again
 QUICK = ("segresnet", "unet-2d")
