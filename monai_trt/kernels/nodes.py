@@ -50,12 +50,12 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Operator:
-    """A library's kernel, which torch launches."""
+    """A library's kernel, which torch launches in an `OperatorStep`. Its node has no constant inputs."""
 
     function: str
     settings: dict[str, Any]
-    weight_shape: Sequence[int]
-    weights: Callable[[], bytes]
+    weight_shape: Sequence[int] = (0,)
+    weights: Callable[[], bytes] = bytes
     channels_last: bool = True
     given: tuple[bool, ...] = ()
 

@@ -21,11 +21,16 @@ from monai_trt.kernels.partition.cutting import cut_at_kernels
 from monai_trt.kernels.partition.layout import drop_outer_transposes
 from monai_trt.options import Profile
 from monai_trt.reporting import Log
-from monai_trt.runtime.cuda import chain, cudnn, launch
+from monai_trt.runtime.cuda import chain, cudnn, launch, operator
 from monai_trt.runtime.cuda.step import Step
 
 BuildEngine = Callable[[ir.Model, tuple[Profile, ...]], bytes]
 Map = Callable[..., Iterable[Step]]
+
+# The step of each `Operator`, by its function.
+_OPERATORS: dict[str, type[operator.OperatorStep]] = {
+    "cudnn": cudnn.CudnnConvolution,
+}
 
 
 def build_steps(
@@ -109,8 +114,8 @@ def load_step(data: bytes, runtime_cache: RuntimeCache, device: torch.device, ea
     """Loads a plan of any kind as one step. `each` maps over the steps of a chain, perhaps on threads."""
     if data.startswith(chain.MAGIC):
         return chain.Chain(data, partial(each, lambda step: load_step(step, runtime_cache, device)))
-    if data.startswith(launch.CUDNN_MAGIC):
-        return cudnn.CudnnConvolution(data, device)
+    if data.startswith(launch.OPERATOR_MAGIC):
+        return _OPERATORS[operator.function_of(data)](data, device)
     return launch.Launch(data, device) if data.startswith(launch.MAGIC) else Context(data, runtime_cache)
 
 

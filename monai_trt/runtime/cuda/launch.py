@@ -21,7 +21,7 @@ from monai_trt.runtime.cuda.device import result_of
 from monai_trt.runtime.packing import pack, unpack
 
 MAGIC = b"monai-trt kernel\n"
-CUDNN_MAGIC = b"monai-trt cudnn\n"
+OPERATOR_MAGIC = b"monai-trt operator\n"
 _DTYPES = {"FLOAT": torch.float32, "FLOAT16": torch.float16, "BFLOAT16": torch.bfloat16}
 _SLOTS = 40  # more than any kernel has arguments. Triton adds two, which stay null, for memory that ours do not use
 
@@ -39,7 +39,7 @@ def serialised(node: ir.Node) -> bytes:
         value.name: str(value.dtype) for value in (*node.inputs, *node.outputs) if value and constant(value) is None
     }
     if isinstance(kernel, Operator):
-        return CUDNN_MAGIC + pack([json.dumps(description).encode(), kernel.weights()])
+        return OPERATOR_MAGIC + pack([json.dumps(description).encode(), kernel.weights()])
     cubin, description["shared_bytes"] = kernel.code()
     data = [each.tobytes() for each in constants if each is not None]
     return MAGIC + pack(
@@ -48,9 +48,9 @@ def serialised(node: ir.Node) -> bytes:
 
 
 def kernel_names(plan: bytes) -> list[str]:
-    """The function of each step of a plan that is a kernel of ours, or "cudnn"."""
+    """The function of each step of a plan that is a kernel of ours or an operator."""
     steps = unpack(plan.removeprefix(chain.MAGIC))[1:] if plan.startswith(chain.MAGIC) else []
-    kernels = [step.partition(b"\n")[2] for step in steps if step.startswith((MAGIC, CUDNN_MAGIC))]
+    kernels = [step.partition(b"\n")[2] for step in steps if step.startswith((MAGIC, OPERATOR_MAGIC))]
     return [json.loads(unpack(kernel)[0])["function"] for kernel in kernels]
 
 
