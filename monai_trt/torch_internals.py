@@ -254,6 +254,15 @@ def sizes_may_be_one() -> AbstractContextManager[Any]:
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
+def fused_attention(
+    library: str, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, is_causal: bool
+) -> torch.Tensor:
+    """Attention in the "cudnn" or "flash" kernel. Torch's public way to choose one changes all threads' choice."""
+    if library == "cudnn":
+        return torch._scaled_dot_product_cudnn_attention(query, key, value, None, False, 0.0, is_causal, scale=scale)[0]
+    return torch._scaled_dot_product_flash_attention(query, key, value, 0.0, is_causal, scale=scale)[0]
+
+
 def is_missing_translation(error: BaseException) -> bool:
     from torch.onnx._internal.exporter._errors import DispatchError
 

@@ -21,7 +21,7 @@ from monai_trt.kernels.partition.cutting import cut_at_kernels
 from monai_trt.kernels.partition.layout import drop_outer_transposes
 from monai_trt.options import Profile
 from monai_trt.reporting import Log
-from monai_trt.runtime.cuda import chain, cudnn, launch, operator
+from monai_trt.runtime.cuda import attention, chain, cudnn, launch, operator
 from monai_trt.runtime.cuda.step import Step
 
 BuildEngine = Callable[[ir.Model, tuple[Profile, ...]], bytes]
@@ -30,6 +30,7 @@ Map = Callable[..., Iterable[Step]]
 # The step of each `Operator`, by its function.
 _OPERATORS: dict[str, type[operator.OperatorStep]] = {
     "cudnn": cudnn.CudnnConvolution,
+    "fused_attention": attention.FusedAttention,
 }
 
 

@@ -29,6 +29,14 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    if all(len(item.shape) == len(query.shape) for item in (key, value)) and len(query.shape) < 4:
+        # The node and the usual translation take four axes. With grouped queries, a first of three is the heads.
+        axis = 0 if enable_gqa else len(query.shape) - 2
+        has_outer_axes = attn_mask is not None and len(attn_mask.shape) == len(query.shape)
+        query, key, value = (_unsqueezed(item, axis) for item in (query, key, value))
+        mask = _unsqueezed(attn_mask, axis) if has_outer_axes else attn_mask
+        result = _attention(has_node, query, key, value, mask, dropout_p, is_causal, scale, enable_gqa)
+        return op.Squeeze(result, [axis])
     fits_node = all(len(item.shape) == 4 for item in (query, key, value)) and not dropout_p
     if has_node and fits_node and (enable_gqa or query.shape[1] == key.shape[1] == value.shape[1]):
         result, *_ = op23.Attention(query, key, value, attn_mask, scale=scale, is_causal=is_causal)
@@ -37,6 +45,13 @@ def _attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
         )
     return result if attn_mask is None else op.Where(_hides_every_key(attn_mask), op.CastLike(0.0, query), result)
+
+
+def _unsqueezed(tensor: Any, axis: int) -> Any:
+    """The tensor with one more axis, and with the type and shape that a translation reads."""
+    result = op.Unsqueeze(tensor, [axis])
+    result.dtype, result.shape = tensor.dtype, ir.Shape([*tensor.shape[:axis], 1, *tensor.shape[axis:]])
+    return result
 
 
 def _hides_every_key(mask: Any) -> Any:

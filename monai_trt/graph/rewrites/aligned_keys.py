@@ -20,40 +20,51 @@ def rewrite(model: ir.Model) -> int:
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
     if not is_a(node, "MatMul") or not (nodes := _scoring(node.inputs[0])):
         return None
-    matmul, *changes, softmax = nodes
+    matmul, *changes = nodes
     (query, key), value = matmul.inputs, node.inputs[1]
     assert key is not None and value is not None
-    keys = shape_of(softmax.outputs[0])[-1]
+    keys = shape_of(node.inputs[0])[-1]
     if not (extra := -keys % _ALIGNMENT) or min(len(shape_of(key)), len(shape_of(value))) < 2:
         return None
 
     def longer(node: ir.Node, inputs: list[ir.Value | None]) -> ir.Value:
-        return edit.node(node.op_type, inputs, [*shape_of(node.outputs[0])[:-1], keys + extra], **node.attributes)
+        result = edit.node(node.op_type, inputs, [*shape_of(node.outputs[0])[:-1], keys + extra], **node.attributes)
+        result.dtype = node.outputs[0].dtype
+        return result
 
     scores, previous, filling = longer(matmul, [query, _padded_keys(edit, key, extra)]), matmul, -np.inf
     for change in changes:
-        (other,) = (item for item in change.inputs if item and item is not previous.outputs[0])
+        others = [item for item in change.inputs if item and item is not previous.outputs[0]]
         if change.op_type == "Add":
-            other, filling = edit.pad(other, -1, extra, filling), 0
-        else:
-            rank = len(shape_of(change.outputs[0]))
-            other = edit.concat([edit.slice(other, {0: (0, rank - 1)}), edit.constant(integers([keys + extra]))], 0)
-        scores, previous = longer(change, [scores, other]), change
-    return edit.node("MatMul", [longer(softmax, [scores]), edit.pad(value, -2, extra)], shape_of(node.outputs[0]))
+            others, filling = [_padded(edit, others[0], -1, extra, filling)], 0
+        elif change.op_type == "Reshape":
+            outer = edit.slice(others[0], {0: (0, len(shape_of(change.outputs[0])) - 1)})
+            others = [edit.concat([outer, edit.constant(integers([keys + extra]))], 0)]
+        scores, previous = longer(change, [scores, *others]), change
+    return edit.node("MatMul", [scores, _padded(edit, value, -2, extra)], shape_of(node.outputs[0]))
+
+
+def _padded(edit: Editor, value: ir.Value, axis: int, extra: int, filling: float = 0) -> ir.Value:
+    assert value.dtype is not None
+    shape, after = shape_of(value), [0] * len(shape_of(value))
+    shape[axis], after[axis] = shape[axis] + extra, extra
+    return edit.node("Pad", [value, integers([0] * len(shape) + after), np.array(filling, value.dtype.numpy())], shape)
 
 
 def _padded_keys(edit: Editor, key: ir.Value, extra: int) -> ir.Value:
     """Pads the keys before their transpose, where TensorRT pads them together with the values."""
     node = key.producer()
     if node and is_a(node, "Transpose") and (order := node.attributes.get_ints("perm")) and (source := node.inputs[0]):
-        return edit.transpose(edit.pad(source, order[-1], extra), order)
-    return edit.pad(key, -1, extra)
+        return edit.transpose(_padded(edit, source, order[-1], extra), order)
+    return _padded(edit, key, -1, extra)
 
 
 def _scoring(weights: ir.Value | None) -> list[ir.Node]:
-    """A MatMul, Adds and Reshapes, and the Softmax that gives `weights`. The keys must stay last throughout."""
-    softmax = private_producer(weights)
-    if softmax is None or not is_a(softmax, "Softmax") or weights is None or weights.dtype != ir.DataType.FLOAT:
+    """A MatMul, Adds, Casts and Reshapes, and the Softmax that gives `weights`. The keys must stay last throughout."""
+    softmax, casts = private_producer(weights), []
+    if softmax and is_a(softmax, "Cast"):
+        softmax, casts = private_producer(softmax.inputs[0]), [softmax]
+    if softmax is None or not is_a(softmax, "Softmax"):
         return []
     shape = shape_of(weights)
     if (
@@ -62,9 +73,11 @@ def _scoring(weights: ir.Value | None) -> list[ir.Node]:
         or softmax.attributes.get_int("axis", -1) not in (-1, len(shape) - 1)
     ):
         return []
-    nodes = [softmax]
-    while (node := private_producer(nodes[0].inputs[0])) and is_a(node, "MatMul", "Add", "Reshape"):
+    nodes = [softmax, *casts]
+    while (node := private_producer(nodes[0].inputs[0])) and is_a(node, "MatMul", "Add", "Cast", "Reshape"):
         nodes.insert(0, node)
+        if not (dtype := node.outputs[0].dtype) or not dtype.is_floating_point():
+            break
         if any(shape_of(value)[-1:] != shape[-1:] for value in _holding_keys(node)):
             break
         if node.op_type == "MatMul":

@@ -14,6 +14,9 @@ from monai_trt.graph.matching import constant, shape_of
 from monai_trt.graph.torch_operator import TorchOperator, is_step
 
 MAX_GROWTH_BYTES = 2**25  # past this, a broadcast is cheaper to compute than to store and read
+_IR_VERSION = 10
+
+Tensors = dict[ir.Value, ir.TensorProtocol]
 
 _KEPT = {
     *("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
@@ -29,7 +32,7 @@ def rewrite(model: ir.Model) -> int:
     for node in list(model.graph):
         if is_check(node) and always_passes(node):
             drop_check(node)
-        if _is_foldable(node) and (arrays := _evaluate(node, model)) is not None:
+        if _is_foldable(node) and (arrays := _evaluate(node, _tensors(node))) is not None:
             edit = Editor(model.graph, node)
             ir.convenience.replace_all_uses_with(node.outputs, [edit.constant(array) for array in arrays])
             model.graph.remove(node, safe=True)
@@ -37,15 +40,40 @@ def rewrite(model: ir.Model) -> int:
     return changed
 
 
+def evaluated(value: ir.Value, most_elements: int) -> np.ndarray | None:
+    """Returns a value that depends on no input, even if `rewrite` found it too large. Else, or past the limit, None."""
+    nodes, pending = set(), [value]
+    while pending:
+        if constant(each := pending.pop()) is None and (node := each.producer()) not in nodes:
+            if node is None or not _can_evaluate(node) or not each.dtype:
+                return None
+            if _bytes(each) > most_elements * each.dtype.itemsize:
+                return None
+            nodes.add(node)
+            pending += filter(None, node.inputs)
+    known: Tensors = {}
+    for node in filter(nodes.__contains__, value.graph or ()):
+        computed = {each: known[each] for each in node.inputs if each in known}
+        if (arrays := _evaluate(node, _tensors(node) | computed)) is None:
+            return None
+        known |= zip(node.outputs, map(ir.tensor, arrays), strict=True)
+    tensor = known.get(value, constant(value))
+    return None if tensor is None else tensor.numpy()
+
+
+def _tensors(node: ir.Node) -> Tensors:
+    return {value: tensor for value in node.inputs if value is not None and (tensor := constant(value)) is not None}
+
+
+def _can_evaluate(node: ir.Node) -> bool:
+    """ONNX Runtime would pick other nearest neighbours than PyTorch."""
+    is_nearest = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
+    return (not node.domain or is_step(node)) and node.op_type not in _KEPT and not is_nearest
+
+
 def _is_foldable(node: ir.Node) -> bool:
-    if (
-        (node.domain and not is_step(node))
-        or node.op_type in _KEPT
-        or any(value.is_graph_output() for value in node.outputs)
-    ):
+    if not _can_evaluate(node) or any(value.is_graph_output() for value in node.outputs):
         return False
-    if node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest":
-        return False  # ONNX Runtime would pick other neighbours than PyTorch
     tensors = [constant(value) for value in node.inputs if value is not None]
     read = sum(tensor.nbytes for tensor in tensors if tensor is not None)
     written = sum(map(_bytes, node.outputs))
@@ -59,9 +87,9 @@ def _bytes(value: ir.Value) -> float:
     return math.prod(shape_of(value)) * value.type.dtype.itemsize
 
 
-def _evaluate(node: ir.Node, model: ir.Model) -> list[np.ndarray] | None:
+def _evaluate(node: ir.Node, tensors: Tensors) -> list[np.ndarray] | None:
     """The weights are fed as inputs, so that they are not serialised."""
-    tensors = {value: tensor for value in node.inputs if value is not None and (tensor := constant(value)) is not None}
+    assert node.graph is not None
     if is_step(node):
         operands = [torch.tensor(tensors[value].numpy(), device="cpu") for value in filter(None, node.inputs)]
         with suppress(NotImplementedError):  # it runs only on a GPU
@@ -74,9 +102,9 @@ def _evaluate(node: ir.Node, model: ir.Model) -> list[np.ndarray] | None:
     outputs = [ir.Value(name=f"output_{index}", type=value.type) for index, value in enumerate(node.outputs)]
     copy = ir.node(node.op_type, [value and inputs[value] for value in node.inputs], node.attributes, outputs=outputs)
     graph = ir.Graph(
-        [*inputs.values()], outputs, nodes=[copy], opset_imports={"": model.opset_imports[""]}, name="fold"
+        [*inputs.values()], outputs, nodes=[copy], opset_imports={"": node.graph.opset_imports[""]}, name="fold"
     )
-    serialised = ir.to_proto(ir.Model(graph, ir_version=model.ir_version)).SerializeToString()
+    serialised = ir.to_proto(ir.Model(graph, ir_version=_IR_VERSION)).SerializeToString()
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1  # starting a pool would take longer than most nodes

@@ -1,4 +1,4 @@
-"""Puts the kernel in the place of each attention node on which it is faster than the backend."""
+"""Puts the fastest kernel in the place of each attention, unless the backend is faster still."""
 
 import math
 from concurrent.futures import Future
@@ -6,63 +6,117 @@ from functools import partial
 
 import onnx_ir as ir
 
-from monai_trt.graph.editing import Editor, replace_nodes
-from monai_trt.graph.matching import is_marked, shape_of, unmasked_attention
-from monai_trt.graph.sizes import corners, usual_shape
-from monai_trt.kernels.attention.settings import AttentionSettings, variants
-from monai_trt.kernels.choice import CUT, LayerTimer, example, outline, size_class
-from monai_trt.kernels.nodes import add_kernel, kernel_node, suits_kernels
+from monai_trt.graph.sizes import usual_shape
+from monai_trt.kernels.attention.layer import Layer, layer_of, shape_in_use
+from monai_trt.kernels.attention.operands import shapes_of
+from monai_trt.kernels.attention.pattern import Attention, attention_at
+from monai_trt.kernels.attention.settings import ShiftedSettings
+from monai_trt.kernels.attention.ways import Library, Way, alone, put, ways
+from monai_trt.kernels.choice import CUT, LayerTimer
+from monai_trt.kernels.nodes import CHUNK, elements, kernel_of
 
-LEAST_SCORES = 2**27  # below this, compiling would cost more than any number of calls gain
-_DTYPES = [ir.DataType.FLOAT16, ir.DataType.FLOAT16, ir.DataType.BFLOAT16]
+# Scores of a graph and of a layer, below which compiling would cost more than any number of calls gain.
+LEAST_SCORES, LEAST_OF_A_LAYER = 2**27, 2**23
+_LIBRARY_LEAD = 1.05  # that a library needs, since it takes each process a while to load
+_OPSET = 23
+
+Jobs = dict[Way | None, Future[float]]  # the time of each way, and under None the backend's
 
 
 def start_timing(model: ir.Model, timer: LayerTimer) -> None:
     """Has the timer's threads take the times that `place` will need, while other layers are searched."""
-    for node in {size_class(node): node for node in filter(_fits, model.graph)}.values():
-        _jobs(example(node), timer)
+    _started(_large(model.graph), timer)
 
 
 def place(model: ir.Model, timer: LayerTimer) -> None:
-    """Replaces the attention nodes on which the kernel wins, in place."""
-    replace_nodes(model, partial(_replacement, timer))
+    """Replaces each large attention on which a kernel wins, in place."""
+    _replace(_large(model.graph), timer)
 
 
-def _jobs(node: ir.Node, timer: LayerTimer) -> list[Future[float]]:
-    """The backend's time for an example, and then each variant's."""
-    key, ways = outline(node), variants(shape_of(node.inputs[0])[3])
-    theirs = timer.threads.submit(timer.backend, node)
-    return [theirs, *(timer.threads.submit(timer.kernels, (way, key), partial(_alone, way, node)) for way in ways)]
+def place_between_kernels(model: ir.Model, timer: LayerTimer) -> None:
+    """Does the same for attention of any size that would be all of an engine between two kernels."""
+    if any(map(kernel_of, model.graph)):
+        _replace([node for node in model.graph if (layer := _layer_at(node)) and _kernels_beside(layer) == 2], timer)
 
 
-def _fits(node: ir.Node) -> bool:
-    if not is_marked(node) or (given := unmasked_attention(node)) is None or not all(map(suits_kernels, given)):
-        return False
-    query, key, _ = map(usual_shape, given)
-    return (
-        node.outputs[0].dtype == ir.DataType.FLOAT16
-        and all(shape_of(each)[3:] in ([32], [64]) for each in given)
-        and not any(attribute.value for name, attribute in node.attributes.items() if name != "scale")
-        and node.attributes.get_float("scale", 1.0) > 0
-        and all(k == v == (*q[:2], k[2], q[3]) for q, k, v in zip(*map(corners, given), strict=True))
-        and math.prod(query[:3]) * key[2] >= LEAST_SCORES
-    )
+def _large(graph: ir.Graph) -> list[ir.Node]:
+    scores = {node: _scores(found) for node in graph if (found := attention_at(node))}
+    return [node for node in scores if scores[node] >= LEAST_OF_A_LAYER and sum(scores.values()) >= LEAST_SCORES]
 
 
-def _replacement(timer: LayerTimer, edit: Editor, node: ir.Node) -> ir.Value | None:
-    if not _fits(node):
-        return None
-    shape = shape_of(node.inputs[0])
-    ways, scale = variants(shape[3]), node.attributes.get_float("scale", shape[3] ** -0.5)
-    theirs, *times = (job.result() for job in _jobs(example(node), timer))
-    if (ours := min(times)) == math.inf or ours + 2 * CUT > theirs:
-        return None
-    operands = [edit.cast(*pair) for pair in zip(filter(None, node.inputs), _DTYPES, strict=True)]
-    add_kernel(edit, ways[times.index(ours)].kernel(scale), operands, [result := edit.value(_DTYPES[0], shape)])
-    return edit.node("Identity", [result], shape)
+def _layer_at(node: ir.Node) -> Layer | None:
+    return layer_of(found) if (found := attention_at(node)) else None
 
 
-def _alone(settings: AttentionSettings, node: ir.Node) -> list[ir.Node]:
-    likes = zip("qkvr", [*_DTYPES, _DTYPES[0]], [*node.inputs, node.inputs[0]], strict=True)
-    *operands, result = (ir.val(name, dtype, ir.Shape(shape_of(like))) for name, dtype, like in likes)
-    return [kernel_node(settings.kernel(settings.size**-0.5), operands, [result])]
+def _started(nodes: list[ir.Node], timer: LayerTimer) -> dict[str, Jobs]:
+    kinds = {_kind(layer): layer for layer in filter(None, map(_layer_at, nodes))}
+    return {kind: _jobs(layer, timer) for kind, layer in kinds.items()}
+
+
+def _replace(nodes: list[ir.Node], timer: LayerTimer) -> None:
+    jobs = _started(nodes, timer)
+    for layer in filter(None, map(_layer_at, nodes)):  # found anew, since one may read the last one's result
+        if way := _fastest(layer, jobs.get(_kind(layer)) or _jobs(layer, timer), timer):
+            put(layer, way)
+
+
+def _scores(attention: Attention) -> int:
+    queries, keys = shapes_of(attention.query), shapes_of(attention.key)
+    return math.prod(queries[1][:2]) * keys[1][1] if queries and keys else 0
+
+
+def _kernels_beside(layer: Layer) -> int:
+    """On how many of its two sides the graph is cut anyway."""
+    readers = layer.destination.consumers()
+    is_after_one = all(kernel_of(source.value.producer()) and not source.order for source in layer.sources)
+    return is_after_one + (bool(readers) and all(map(kernel_of, readers)))
+
+
+def _kind(layer: Layer) -> str:
+    """All that a layer's times depend on."""
+    (addend, table, distances), shapes = layer.bias, list(map(shape_in_use, layer.sources))
+    grid = [(each.vectors.shape, each.query_step, each.key_step) for each in distances]
+    bias = addend and usual_shape(addend.value), table and (table.picks.shape, table.rows, len(table.slices)), grid
+    return repr([layer.dtype, layer.geometry, shapes, bias, layer.attention.is_causal, ways(layer)])
+
+
+def _jobs(layer: Layer, timer: LayerTimer) -> Jobs:
+    """The backend could not win with distances, since it would write out their sum."""
+    kind, submit = _kind(layer), timer.threads.submit
+    theirs: Jobs = {} if layer.bias.distances else {None: submit(timer.backend, _example(layer))}
+    return theirs | {way: submit(timer.kernels, (way, kind), partial(alone, layer, way)) for way in ways(layer)}
+
+
+def _fastest(layer: Layer, jobs: Jobs, timer: LayerTimer) -> Way | None:
+    """Counts the cuts that each way adds, and the copies of those that cannot read a packed projection."""
+    sizes, geometry, cut_anyway = layer.sizes, layer.geometry, _kernels_beside(layer)
+    pairs = zip(layer.sources, (sizes.queries, sizes.keys, sizes.keys), strict=True)
+    packed = sum(tokens for source, tokens in pairs if source.packing.width)
+    copies = timer.floor(0, 2 * sizes.samples * geometry.heads * geometry.size * packed)
+    terms = [term.path[0] for term in layer.attention.terms]
+    further_terms = timer.floor(0, sum(map(elements, terms))) if len(terms) > 1 else 0
+
+    def seconds(way: Way | None) -> float:
+        time = jobs[way].result()
+        if way is None:
+            return time + copies + further_terms + cut_anyway * CUT
+        if isinstance(way, ShiftedSettings):
+            return time + copies + (2 + cut_anyway) * CUT
+        return time * (_LIBRARY_LEAD if isinstance(way, Library) else 1) + (2 - cut_anyway) * CUT
+
+    best = min(jobs, key=seconds)
+    return best if seconds(best) < math.inf else None
+
+
+def _example(layer: Layer) -> ir.Node:
+    """The layer as one node in a graph of its own. Spelled out with a bias, the backend would get its keys aligned."""
+    (samples, queries, keys, _), geometry, (addend, table, _) = layer.sizes, layer.geometry, layer.bias
+    keys += -keys % CHUNK if layer.attention.is_spelled_out and layer.attention.terms else 0
+    shapes = [(samples, geometry.heads, tokens, geometry.size) for tokens in (queries, queries, keys, keys)]
+    if addend or table:
+        is_shared = not addend or elements(addend.value) <= geometry.heads * queries * keys
+        shapes.append((1, geometry.heads, queries, keys) if is_shared else (samples, 1, queries, keys))
+    result, *given = (ir.val(f"value_{index}", layer.dtype, ir.Shape(shape)) for index, shape in enumerate(shapes))
+    node = ir.node("Attention", given, {"is_causal": int(layer.attention.is_causal)}, outputs=[result])
+    ir.Graph(given, [result], nodes=[node], opset_imports={"": _OPSET}, name="layer")
+    return node
