@@ -60,7 +60,20 @@ class Operator:
     given: tuple[bool, ...] = ()
 
 
-def kernel_node(kernel: Kernel | Operator, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]) -> ir.Node:
+@dataclass(frozen=True)
+class View:
+    """Its source's memory under another shape, and perhaps as an image where that is tokens, or the reverse."""
+
+    sizes: list[int | str]  # a number, the source's axis as text, or -1 for what is left
+    channels_last: bool  # for its source
+    gives_channels_last: bool
+    function: str = "view"
+    given: tuple[bool, ...] = ()
+
+
+def kernel_node(
+    kernel: Kernel | Operator | View, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]
+) -> ir.Node:
     """Returns a node that runs the kernel. An input that is None becomes a null pointer."""
     node = ir.node(kernel.function, [*filter(None, inputs)], domain=_DOMAIN, outputs=outputs, name=outputs[0].name)
     node.meta[_DOMAIN] = replace(kernel, given=tuple(value is not None for value in inputs))
@@ -68,7 +81,7 @@ def kernel_node(kernel: Kernel | Operator, inputs: Sequence[ir.Value | None], ou
 
 
 def add_kernel(
-    edit: Editor, kernel: Kernel | Operator, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]
+    edit: Editor, kernel: Kernel | Operator | View, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]
 ) -> None:
     """Adds such a node to the graph."""
     edit.insert(kernel_node(kernel, inputs, outputs))
@@ -88,7 +101,7 @@ def take_over(edit: Editor, old: ir.Value, new: ir.Value) -> None:
     edit.replace_with(edit.node("Identity", [new], shape_of(new)) if can_be_channels_last(new) else new)
 
 
-def kernel_of(node: ir.Node | None) -> Kernel | Operator | None:
+def kernel_of(node: ir.Node | None) -> Kernel | Operator | View | None:
     """Returns the kernel of a kernel node, and else None."""
     return None if node is None else node.meta.get(_DOMAIN)
 
@@ -97,6 +110,15 @@ def can_be_channels_last(value: ir.Value) -> bool:
     """Whether a value is a 2D or 3D image in half precision, with channels in multiples of 8."""
     shape = shape_of(value)
     return value.dtype in HALVES and len(shape) in (4, 5) and isinstance(shape[1], int) and shape[1] % CHUNK == 0
+
+
+def has_channels_last(node: ir.Node, value: ir.Value) -> bool:
+    """Whether a kernel node reads or writes this operand as an image with its channels last."""
+    kernel = kernel_of(node)
+    assert kernel is not None
+    if isinstance(kernel, View) and value.producer() is node:
+        return kernel.gives_channels_last
+    return kernel.channels_last and can_be_channels_last(value)
 
 
 def suits_kernels(image: ir.Value) -> bool:
@@ -113,5 +135,5 @@ def elements(value: ir.Value | None) -> int:
 
 def comes_from_a_kernel(image: ir.Value) -> bool:
     """Whether a kernel gives this image with its channels last, so that the graph is cut there anyway."""
-    kernel = kernel_of(image.producer())
-    return kernel is not None and kernel.channels_last and can_be_channels_last(image)
+    node = image.producer()
+    return node is not None and kernel_of(node) is not None and has_channels_last(node, image)

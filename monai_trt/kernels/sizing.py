@@ -12,9 +12,9 @@ Shapes = Sequence[Shape]  # of a kernel's inputs, with an empty one for each tha
 
 
 class Launch(NamedTuple):
-    """The grid and the sizes of one launch. The grid's third axis is the batch."""
+    """The grid and the sizes of one launch. The grid's third axis is the batch, unless `blocks` has three."""
 
-    blocks: tuple[int, int]
+    blocks: tuple[int, ...]
     threads: int
     sizes: dict[str, int]  # in the order of the kernel's `Sizes`
     results: list[Shape]

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -12,13 +13,17 @@ import torch
 from torch import nn
 
 from monai_trt.kernels import nvrtc, triton_compiler
-from monai_trt.kernels.nodes import can_be_channels_last, kernel_of
+from monai_trt.kernels.nodes import has_channels_last, kernel_of
 from monai_trt.kernels.partition.cutting import cut_at_kernels
 from monai_trt.kernels.sizing import Stored
 from monai_trt.kernels.triton_worker import record
+from monai_trt.runtime.cuda.cublas import CublasLinear
+from monai_trt.runtime.cuda.launch import serialised
+from monai_trt.runtime.cuda.view import ViewStep
 from tests.graph.rewrites import cases
 
 DTYPES = {ir.DataType.FLOAT: torch.float32, ir.DataType.FLOAT16: torch.float16, ir.DataType.BFLOAT16: torch.bfloat16}
+_FOLDERS = {"linear": "linear", "epilogue": "linear", "layer_norm": "layer_norm", "sum_and_norm": "layer_norm"}
 
 
 @contextmanager
@@ -59,7 +64,9 @@ def on_memory(launch, node, *inputs):
     """Hands `launch` the node's inputs and outputs as they lie in memory."""
 
     def stored(value, tensor):
-        return (tensor.movedim(1, -1) if can_be_channels_last(value) else tensor).to(DTYPES[value.dtype]).contiguous()
+        return (
+            (tensor.movedim(1, -1) if has_channels_last(node, value) else tensor).to(DTYPES[value.dtype]).contiguous()
+        )
 
     planned = launch_of(node, inputs)
     outputs = [
@@ -67,7 +74,7 @@ def on_memory(launch, node, *inputs):
     ]
     launch(node, [x.shape for x in inputs], list(map(stored, node.inputs, inputs)), outputs)
     return [
-        (tensor.movedim(-1, 1) if can_be_channels_last(value) else tensor).float()
+        (tensor.movedim(-1, 1) if has_channels_last(node, value) else tensor).float()
         for value, tensor in zip(node.outputs, outputs, strict=True)
     ]
 
@@ -89,15 +96,22 @@ def _without_waste():
         yield
 
 
-def interpret(node, shapes, inputs, outputs):
-    from monai_trt.kernels.convolution import source
+def _tanh(x):
+    """The interpreter runs no assembly."""
+    import triton.language as tl
 
+    return 1 - 2 / (tl.exp(tl.minimum(2 * x, 80.0)) + 1)
+
+
+def interpret(node, shapes, inputs, outputs):
+    folder = _FOLDERS.get(node.op_type, "convolution")
+    source = import_module(f"monai_trt.kernels.{folder}.source")
     kernel, given = kernel_of(node), iter(inputs)
     operands = [next(given) if is_given else torch.empty(1) for is_given in kernel.given]
-    weights = torch.tensor(np.frombuffer(kernel.weights(), np.float16))
+    weights = torch.tensor(np.frombuffer(kernel.weights(), np.float32 if folder == "layer_norm" else np.float16))
     planned = launch_of(node, shapes)
-    launch = getattr(source, kernel.function)[*planned.blocks, len(inputs[0])]
-    with _without_waste():
+    launch = getattr(source, kernel.function)[(*planned.blocks, len(inputs[0]))[:3]]
+    with _without_waste(), patch.object(source, "_tanh", _tanh, create=True):
         launch(
             *operands,
             *outputs,
@@ -113,12 +127,36 @@ def imitate(node, *inputs):
     if node.op_type == "cudnn":
         weight = torch.tensor(np.frombuffer(kernel.weights(), np.float16)).view(kernel.weight_shape).float()
         return [getattr(nn.functional, f"conv{weight.ndim - 2}d")(*inputs, weight, **kernel.settings)]
+    if node.op_type == "cublas":
+        step = CublasLinear(serialised(node), torch.device("cpu"))
+        result = torch.empty(*step.results(inputs[0].shape), dtype=torch.float16)
+        step.run(inputs[0].half(), result)
+        return [result.float()]
+    if node.op_type == "view":
+        (shape,), _ = ViewStep(serialised(node)).configure(0, [inputs[0].shape], 0)
+        stored = inputs[0].movedim(1, -1) if kernel.channels_last else inputs[0]
+        batch, channels, *sizes = shape
+        return [
+            stored.reshape(batch, *sizes, channels).movedim(-1, 1)
+            if kernel.gives_channels_last
+            else stored.reshape(shape)
+        ]
     given, macros = [next(remaining) if is_given else None for is_given in kernel.given], kernel.code()
     match node.op_type:
         case "attend":
             return [nn.functional.scaled_dot_product_attention(*inputs, scale=kernel.slopes[0] * np.log(2))]
         case "conversion":
             return inputs
+        case "sliding":
+            geometry, rank = kernel.sizing.fusion.geometry, inputs[0].ndim - 2
+            bias, *taps = torch.tensor(np.frombuffer(kernel.weights(), np.float32)).view(-1, geometry.outputs)
+            weight = torch.stack(taps, 1).view(-1, 1, *geometry.kernel[-rank:])
+            convolve = getattr(nn.functional, f"conv{rank}d")
+            result = convolve(inputs[0], weight, bias, padding=geometry.padding[-rank:], groups=len(bias))
+            return [
+                activated(result, macros["after"], kernel.slopes[1]),
+                torch.empty(launch_of(node, inputs).results[1]),
+            ]
         case "pooling":
             window, rank = kernel.sizing.geometry, inputs[0].ndim - 2
             pool = getattr(nn.functional, f"{'avg' if macros['averages'] else 'max'}_pool{rank}d")

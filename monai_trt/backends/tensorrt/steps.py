@@ -21,7 +21,7 @@ from monai_trt.kernels.partition.cutting import cut_at_kernels
 from monai_trt.kernels.partition.layout import drop_outer_transposes
 from monai_trt.options import Profile
 from monai_trt.reporting import Log
-from monai_trt.runtime.cuda import chain, cudnn, launch, operator
+from monai_trt.runtime.cuda import chain, cublas, cudnn, launch, operator, view
 from monai_trt.runtime.cuda.step import Step
 
 BuildEngine = Callable[[ir.Model, tuple[Profile, ...]], bytes]
@@ -29,6 +29,7 @@ Map = Callable[..., Iterable[Step]]
 
 # The step of each `Operator`, by its function.
 _OPERATORS: dict[str, type[operator.OperatorStep]] = {
+    "cublas": cublas.CublasLinear,
     "cudnn": cudnn.CudnnConvolution,
 }
 
@@ -114,6 +115,8 @@ def load_step(data: bytes, runtime_cache: RuntimeCache, device: torch.device, ea
     """Loads a plan of any kind as one step. `each` maps over the steps of a chain, perhaps on threads."""
     if data.startswith(chain.MAGIC):
         return chain.Chain(data, partial(each, lambda step: load_step(step, runtime_cache, device)))
+    if data.startswith(launch.VIEW_MAGIC):
+        return view.ViewStep(data)
     if data.startswith(launch.OPERATOR_MAGIC):
         return _OPERATORS[operator.function_of(data)](data, device)
     return launch.Launch(data, device) if data.startswith(launch.MAGIC) else Context(data, runtime_cache)

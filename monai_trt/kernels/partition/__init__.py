@@ -20,6 +20,7 @@ from monai_trt.kernels.convolution.search import FOR_HOPPER, PORTABLE
 from monai_trt.kernels.doubling import matcher as doubling
 from monai_trt.kernels.nodes import NoCompiler, kernel_of
 from monai_trt.kernels.norm import matcher as norm
+from monai_trt.kernels.partition import groups, views
 from monai_trt.kernels.pooling import matcher as pooling
 from monai_trt.options import Profile
 from monai_trt.reporting import Log
@@ -46,7 +47,9 @@ def with_kernels(
         partial(convolution.place, model, FOR_HOPPER if on_hopper else PORTABLE, timer, log),
         partial(attention.place, model, timer),
         partial(norm.place, model, timer),  # for those that no convolution has taken in
+        partial(groups.place, model, timer, log),
         partial(_place_followers, model),
+        partial(views.place, model),
     ):
         try:
             place()

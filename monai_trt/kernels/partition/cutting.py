@@ -7,8 +7,8 @@ import onnx_ir as ir
 from monai_trt.graph.matching import is_a
 from monai_trt.graph.partition import Part, partition
 from monai_trt.kernels.conversion.matcher import conversions
-from monai_trt.kernels.nodes import can_be_channels_last, kernel_of
-from monai_trt.kernels.partition.layout import channels_last, is_channels_last
+from monai_trt.kernels.nodes import can_be_channels_last, has_channels_last, kernel_of
+from monai_trt.kernels.partition.layout import channels_last, is_channels_last, is_plain, plain
 
 
 def cut_at_kernels(model: ir.Model) -> list[Part]:
@@ -32,7 +32,8 @@ def _can_cross(value: ir.Value) -> bool:
 
 def _hand_over(graph: ir.Graph, value: ir.Value, later: list[ir.Node]) -> ir.Value:
     """A transformer's tokens are no image: their channels are last already."""
-    if not can_be_channels_last(value) or any(is_a(node, "LayerNormalization", "MatMul") for node in later):
+    are_tokens = is_plain(value) or any(is_a(node, "LayerNormalization", "MatMul") for node in later)
+    if are_tokens or not can_be_channels_last(value):
         return value
     handed = channels_last(graph, value)
     for reader, index in list(value.uses()):
@@ -42,10 +43,10 @@ def _hand_over(graph: ir.Graph, value: ir.Value, later: list[ir.Node]) -> ir.Val
 
 
 def _lay_out_operands(graph: ir.Graph) -> None:
-    for node in list(graph):
-        if (kernel := kernel_of(node)) and kernel.channels_last:
-            for index, value in enumerate(node.inputs):
-                if value is not None and can_be_channels_last(value):
-                    node.replace_input_with(index, channels_last(graph, value))
-            for value in filter(can_be_channels_last, node.outputs):
-                channels_last(graph, value)
+    """A value has the layout of the first kernel that writes or reads it. One that needs the other gets a copy."""
+    for node in list(filter(kernel_of, graph)):
+        for index, value in enumerate((*node.inputs, *node.outputs)):
+            if value is not None and can_be_channels_last(value):
+                laid_out = (channels_last if has_channels_last(node, value) else plain)(graph, value)
+                if index < len(node.inputs):
+                    node.replace_input_with(index, laid_out)

@@ -8,9 +8,10 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from monai_trt.graph.editing import Editor, integers
 from monai_trt.graph.matching import is_a, only_reader, shape_of
 from monai_trt.graph.naming import name_nodes
-from monai_trt.kernels.nodes import can_be_channels_last, kernel_of
+from monai_trt.kernels.nodes import can_be_channels_last, has_channels_last, kernel_of
+from monai_trt.kernels.tokens import is_transpose, to_image, to_tokens
 
-_MARK = "monai_trt.channels_last"
+_MARK, _PLAIN = "monai_trt.channels_last", "monai_trt.plain"
 
 
 def drop_outer_transposes(model: ir.Model) -> list[str]:
@@ -21,13 +22,13 @@ def drop_outer_transposes(model: ir.Model) -> list[str]:
     graph, moved = model.graph, []
     for value in graph.inputs:
         reader, rank = only_reader(value), len(shape_of(value))
-        if reader and _is_transpose(reader, [0, rank - 1, *range(1, rank - 1)]) and _is_inner(reader.outputs[0]):
+        if reader and is_transpose(reader, to_image(rank)) and _is_inner(reader.outputs[0]):
             value.shape = reader.outputs[0].shape
             reader.outputs[0].replace_all_uses_with(value)
             moved.append(value)
     for index, value in enumerate(graph.outputs):
         node = _original(value).producer()
-        source = node.inputs[0] if node and _is_transpose(node, [0, *range(2, len(shape_of(value))), 1]) else None
+        source = node.inputs[0] if node and is_transpose(node, to_tokens(len(shape_of(value)))) else None
         if source and _is_inner(image := _original(source)) and graph.outputs.count(value) == 1:
             graph.outputs[index] = image
             image.name, value.name = value.name, f"{value.name}/transposed"
@@ -38,15 +39,16 @@ def drop_outer_transposes(model: ir.Model) -> list[str]:
     return [str(value.name) for value in moved]
 
 
-def _is_transpose(node: ir.Node, order: list[int]) -> bool:
-    return is_a(node, "Transpose") and list(node.attributes.get_ints("perm", [])) == order
-
-
 def _is_inner(image: ir.Value) -> bool:
-    """Whether an image is no input or output, and may have its channels last, which attention's kernel forbids."""
-    kernels = filter(None, map(kernel_of, (image.producer(), *image.consumers())))
-    is_free = can_be_channels_last(image) and all(kernel.channels_last for kernel in kernels)
+    """Whether an image is no input or output, and may have its channels last, which kernels for tokens forbid."""
+    is_free = can_be_channels_last(image) and not is_plain(image)
     return is_free and image.producer() is not None and not image.is_graph_output()
+
+
+def is_plain(value: ir.Value) -> bool:
+    """Whether a kernel reads or writes this value in the order of its axes."""
+    nodes = (node for node in (value.producer(), *value.consumers()) if node and kernel_of(node))
+    return not all(has_channels_last(node, value) for node in nodes)
 
 
 def _original(value: ir.Value) -> ir.Value:
@@ -57,15 +59,29 @@ def _original(value: ir.Value) -> ir.Value:
 
 
 def channels_last(graph: ir.Graph, value: ir.Value) -> ir.Value:
-    """The value, marked so. The model's own inputs and outputs keep their layout, so they get a marked copy."""
-    if is_channels_last(value) or not (value.is_graph_input() or value.is_graph_output()):
+    """The value, marked so. The model's own inputs and outputs, and plain values, get a marked copy."""
+    if is_channels_last(value) or not (value.is_graph_input() or value.is_graph_output() or _PLAIN in value.meta):
         set_channels_last(value)
         return value
     if _MARK not in value.meta:
-        value.meta[_MARK] = copy = ir.val(f"{value.name}/channels_last", value.dtype, value.shape)
-        node, producer = ir.node("Identity", [value], outputs=[copy]), value.producer()
-        graph.insert_after(producer, node) if producer else graph.insert_before(graph[0], node)
+        value.meta[_MARK] = _copy(graph, value, "channels_last")
     return channels_last(graph, value.meta[_MARK])
+
+
+def plain(graph: ir.Graph, value: ir.Value) -> ir.Value:
+    """The value, which then keeps the order of its axes in memory, or a copy if it has its channels last."""
+    if not is_channels_last(value):
+        value.meta[_PLAIN] = value
+    elif _PLAIN not in value.meta:
+        value.meta[_PLAIN] = plain(graph, _copy(graph, value, "plain"))
+    return value.meta[_PLAIN]
+
+
+def _copy(graph: ir.Graph, value: ir.Value, suffix: str) -> ir.Value:
+    copy = ir.val(f"{value.name}/{suffix}", value.dtype, value.shape)
+    node, producer = ir.node("Identity", [value], outputs=[copy]), value.producer()
+    graph.insert_after(producer, node) if producer else graph.insert_before(graph[0], node)
+    return copy
 
 
 def with_transposed_edges(model: ir.Model) -> ir.Model:
@@ -75,9 +91,9 @@ def with_transposed_edges(model: ir.Model) -> ir.Model:
     name_nodes(graph)  # a step has names from earlier edits, which ours would repeat
     for value in filter(is_channels_last, graph.inputs):
         uses, rank = list(value.uses()), len(shape_of(value))
-        edit, last = Editor(graph, graph[0]), [0, *range(2, rank), 1]
+        edit, last = Editor(graph, graph[0]), to_tokens(rank)
         stored = _reshaped(edit, value, like=value, order=last)
-        image = edit.transpose(stored, [0, rank - 1, *range(1, rank - 1)])
+        image = edit.transpose(stored, to_image(rank))
         for reader, index in uses:
             reader.replace_input_with(index, image)
         del value.metadata_props[_MARK]
@@ -88,7 +104,7 @@ def with_transposed_edges(model: ir.Model) -> ir.Model:
             last_node = ir.node("Identity", [value], outputs=[ir.val(name, value.dtype, value.shape)])
             graph.append(last_node)
             graph.outputs[index], edit = last_node.outputs[0], Editor(graph, last_node)
-            stored = edit.transpose(value, [0, *range(2, rank), 1])
+            stored = edit.transpose(value, to_tokens(rank))
             last_node.replace_input_with(0, _reshaped(edit, stored, like=value, order=range(rank)))
     name_nodes(graph)  # those at its edges had to stay
     return model

@@ -35,6 +35,11 @@ class Chain:
         edges = json.loads(header)
         self.outputs: list[str] = edges if isinstance(edges, list) else edges["outputs"]
         self._channels_last = [] if isinstance(edges, list) else edges["channels_last"]
+        self._owners: dict[str, str] = {}  # of each view, the value whose memory it shares
+        for step in self._steps:
+            if getattr(step, "is_view", False):
+                self._owners[step.outputs[0]] = self._owners.get(step.inputs[0], step.inputs[0])
+        self._outer_views = [view for view, name in self._owners.items() if name in (*self.inputs, *self.outputs)]
         self._offsets: Offsets = {}
         self._pieces = list(self._pieces_of_steps())
 
@@ -42,22 +47,25 @@ class Chain:
         self._forget_graphs(stream)
         known = dict(zip(self.inputs, shapes, strict=True))
         known |= {name: (s[0], s[-1], *s[1:-1]) for name, s in known.items() if name in self._channels_last}
-        last_reader = {name: index for index, step in enumerate(self._steps) for name in step.inputs}
+        last_reader = {
+            self._owners.get(name, name): index for index, step in enumerate(self._steps) for name in step.inputs
+        }
         buffers: dict[str | Step, Buffer] = {}
         for index, step in enumerate(self._steps):
             results, scratch_bytes = step.configure(profile, [known[name] for name in step.inputs], stream)
             known.update(zip(step.outputs, results, strict=True))
             buffers[step] = Buffer(scratch_bytes, index, index)
-            for name in (name for name in step.outputs if name not in self.outputs):
+            for name in (name for name in step.outputs if name not in self.outputs and name not in self._owners):
                 size = math.prod(known[name]) * self.dtypes[name].itemsize
                 buffers[name] = Buffer(size, index, last_reader.get(name, index))
         offsets, size = arrange(list(buffers.values()))
         self._offsets.update(zip(buffers, offsets, strict=True))
+        self._offsets.update((view, self._offsets[name]) for view, name in self._owners.items() if name in buffers)
         known |= {name: (s[0], *s[2:], s[1]) for name, s in known.items() if name in self._channels_last}
         return [known[name] for name in self.outputs], max(size, 1)  # even an empty tensor needs an address
 
     def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None:
-        given = dict(zip((*self.inputs, *self.outputs), addresses, strict=True))
+        given = self._given(addresses)
         for piece in self._pieces:
             if isinstance(piece, Replay):
                 piece.enqueue(scratch, stream)
@@ -66,7 +74,7 @@ class Chain:
 
     def layer_times(self, addresses: list[int], scratch: int, stream: int) -> list[tuple[str, float]]:
         self._forget_graphs(stream)
-        given = dict(zip((*self.inputs, *self.outputs), addresses, strict=True))
+        given = self._given(addresses)
         return [
             time
             for step in self._steps
@@ -76,9 +84,13 @@ class Chain:
     def is_capturable(self, stream: int) -> bool:
         return _are_capturable(self._steps, stream)
 
+    def _given(self, addresses: list[int]) -> dict[str, int]:
+        given = dict(zip((*self.inputs, *self.outputs), addresses, strict=True))
+        return given | {view: given[self._owners[view]] for view in self._outer_views}
+
     def _pieces_of_steps(self) -> Iterator[Replay | list[Step]]:
         """A replay must not refer to the chain, whose engines would then outlive their model."""
-        outer = {*self.inputs, *self.outputs}
+        outer = {*self.inputs, *self.outputs, *self._outer_views}
         for is_inner, group in groupby(self._steps, lambda step: outer.isdisjoint((*step.inputs, *step.outputs))):
             steps = list(group)
             enqueue = partial(_enqueue, steps, self._offsets, {})

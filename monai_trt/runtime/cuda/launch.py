@@ -14,7 +14,7 @@ import torch
 from monai_trt.errors import BuildError, RunError
 from monai_trt.graph.matching import constant
 from monai_trt.kernels import sizing as sizes
-from monai_trt.kernels.nodes import Operator, kernel_of
+from monai_trt.kernels.nodes import Operator, View, kernel_of
 from monai_trt.options import Shape
 from monai_trt.runtime.cuda import chain
 from monai_trt.runtime.cuda.device import result_of
@@ -22,6 +22,7 @@ from monai_trt.runtime.packing import pack, unpack
 
 MAGIC = b"monai-trt kernel\n"
 OPERATOR_MAGIC = b"monai-trt operator\n"
+VIEW_MAGIC = b"monai-trt view\n"
 _DTYPES = {"FLOAT": torch.float32, "FLOAT16": torch.float16, "BFLOAT16": torch.bfloat16}
 _SLOTS = 40  # more than any kernel has arguments. Triton adds two, which stay null, for memory that ours do not use
 
@@ -38,6 +39,8 @@ def serialised(node: ir.Node) -> bytes:
     description["dtypes"] = {
         value.name: str(value.dtype) for value in (*node.inputs, *node.outputs) if value and constant(value) is None
     }
+    if isinstance(kernel, View):
+        return VIEW_MAGIC + json.dumps(description).encode()
     if isinstance(kernel, Operator):
         return OPERATOR_MAGIC + pack([json.dumps(description).encode(), kernel.weights()])
     cubin, description["shared_bytes"] = kernel.code()
@@ -104,7 +107,7 @@ class Launch(NodeStep):
         known = self._shapes | dict(zip(self._slots, shapes, strict=False))
         launch = _launch(self._sizing, *[tuple(known.get(slot, ())) for slot in range(len(self._kernel["given"]))])
         self._arguments[self._first_size : self._first_size + len(launch.sizes)] = list(launch.sizes.values())
-        self._grid = (*launch.blocks, shapes[0][0], launch.threads, 1, 1)
+        self._grid = (*(*launch.blocks, shapes[0][0])[:3], launch.threads, 1, 1)
         return launch.results, 0
 
     def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None:

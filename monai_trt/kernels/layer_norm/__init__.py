@@ -1,0 +1,1 @@
+"""Layer norms and RMS norms in one pass, with the sum before them."""

@@ -1,0 +1,91 @@
+"""What the kernels of a linear layer are compiled for, and how they are launched. No code depends on a width."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from monai_trt.kernels import triton_compiler
+from monai_trt.kernels.convolution.layer import bytes_in_order
+from monai_trt.kernels.gpu import multiprocessors
+from monai_trt.kernels.linear.layer import Linear
+from monai_trt.kernels.nodes import HALVES, MOST_VOXELS, Kernel, Operator
+from monai_trt.kernels.sizing import Launch, Shapes, Sizing, require
+
+Tile = tuple[int, int, int, int, int]  # rows, columns, depth, warps and stages
+
+_TWO_BLOCKS: Tile = (128, 128, 64, 4, 3)  # on a multiprocessor, so that one multiplies while the other stores
+_WIDE: Tile = (128, 256, 64, 8, 3)
+_SMALL: Tile = (64, 128, 64, 4, 3)
+EPILOGUE: Tile = (32, 128, 0, 4, 1)  # which multiplies nothing
+
+
+@dataclass(frozen=True)
+class LinearSizing(Sizing):
+    """The launches of both kernels, which take a source and an addend. The result has the addend's shape."""
+
+    inputs: int
+    outputs: int
+    rows: int
+    column_tiles: int
+    warps: int
+
+    def launch(self, shapes: Shapes) -> Launch:
+        (*axes, inputs), addend = shapes
+        result, tokens = addend or (*axes, self.outputs), math.prod(axes)
+        given = inputs, math.prod(result[:-1]), result[-1]
+        require(given == (self.inputs, tokens, self.outputs) and tokens <= MOST_VOXELS, shapes)
+        tiles = {"row_tiles": -(-tokens // self.rows), "column_tiles": self.column_tiles}
+        sizes = {"tokens": tokens, "inputs": inputs, "outputs": self.outputs} | tiles
+        return Launch((math.prod(tiles.values()), 1, 1), 32 * self.warps, sizes, [result])
+
+
+def tiles(tokens: int, inputs: int, columns: int) -> list[Tile]:
+    """Returns the tiles that are timed for a layer of these sizes."""
+    is_short = inputs <= 256 or columns <= 128 or tokens * columns < 2 * 128 * 256 * multiprocessors()
+    return [_TWO_BLOCKS, _SMALL if is_short else _WIDE]
+
+
+def kernel(layer: Linear, tile: Tile) -> Kernel:
+    """Returns the layer's kernel with this tile. With EPILOGUE, it takes what the layer's `operator` gives."""
+    (rows, columns, depth, warps, stages), inputs, products = tile, layer.inputs, layer.columns
+    function, count = "linear" if depth else "epilogue", len(layer.products)
+    sizing = LinearSizing(inputs if depth else products, layer.outputs, rows, -(-products // columns), warps)
+    arguments = dict.fromkeys(("source", "addend", "result", "weights"), f"*{HALVES[layer.source.dtype]}")
+    arguments |= dict.fromkeys(("first", "third", "fifth"), "fp32")
+    constants = {"rows": rows, "columns": columns, "depth": depth, "width": columns // count, "gates": count > 1}
+    constants |= {"is_ragged": depth > 0 and inputs % depth > 0, "adds": layer.sum is not None}
+    sizes = tuple(sizing.launch([(1, sizing.inputs), ()]).sizes)
+    code = triton_compiler.compiled(
+        "linear", function, arguments, sizes, constants | {"activation": layer.activation.name}, warps, stages
+    )
+    weights = partial(_packed, layer, columns, depth)
+    return Kernel(function, sizing, code, weights, layer.activation.coefficients, channels_last=False)
+
+
+def operator(layer: Linear) -> Operator:
+    """Returns cuBLAS's step for the layer's products. Its weights are the matrix as [output][input], and the bias."""
+    inputs, outputs = layer.inputs, layer.columns
+
+    def weights() -> bytes:
+        matrix, bias = layer.interleaved()
+        return bytes_in_order(matrix.T) + bias.astype(matrix.dtype).tobytes()
+
+    return Operator("cublas", {"inputs": inputs, "outputs": outputs}, [(inputs + 1) * outputs], weights, False)
+
+
+def _packed(layer: Linear, columns: int, depth: int) -> bytes:
+    inputs, products = layer.inputs, layer.columns
+    padded = products + -products % columns
+
+    def in_fp32(vector: np.ndarray) -> bytes:
+        return np.pad(vector.astype(np.float32), (0, padded - len(vector))).tobytes()
+
+    scale = in_fp32(layer.sum.scale if layer.sum else np.ones(0))
+    if not depth:
+        return scale
+    matrix, bias = layer.interleaved()
+    matrix = np.pad(matrix, [(0, -inputs % depth), (0, padded - products)])
+    tiled = matrix.reshape(-1, depth, padded // columns, columns).transpose(2, 0, 3, 1)
+    return scale + in_fp32(bias) + bytes_in_order(tiled)

@@ -1,0 +1,103 @@
+"""Gives linear layers and layer norms to our kernels, in groups that hand each other their tokens.
+
+One layer left to the backend would need an engine of its own, so a group goes to our kernels whole or not at all.
+"""
+
+from collections.abc import Iterable
+from concurrent.futures import Future
+
+import onnx_ir as ir
+
+from monai_trt.errors import BuildError
+from monai_trt.graph.matching import is_a
+from monai_trt.kernels.choice import CUT, LayerTimer, report
+from monai_trt.kernels.layer_norm import matcher as layer_norm
+from monai_trt.kernels.layer_norm.matcher import LayerNorm, layer_norm_of
+from monai_trt.kernels.linear import matcher as linear
+from monai_trt.kernels.linear import settings
+from monai_trt.kernels.linear.layer import Linear, linear_of
+from monai_trt.kernels.linear.search import fastest_ways
+from monai_trt.kernels.linear.settings import Tile
+from monai_trt.kernels.nodes import Code, Kernel, elements, kernel_of
+from monai_trt.kernels.tokens import RESHAPES, is_from_a_kernel, origin
+from monai_trt.reporting import Log
+
+LEAST_OF_A_GROUP = 10**10  # operations of its largest layer. Below this the backend's fusions gain as much as ours
+_ENGINE = 2 * CUT + 0.2 / 10**4  # seconds. An engine adds 0.2 to the first call, which so many calls should repay
+
+Group = dict[ir.Node, Linear | LayerNorm]
+
+
+def place(model: ir.Model, timer: LayerTimer, log: Log) -> None:
+    """Replaces the layers of each group that is faster in our kernels and cuBLAS, in place."""
+    groups = list(filter(_is_worth_timing, _groups(model.graph)))
+    layers = {node: layer for group in groups for node, layer in group.items()}
+    linears = {node: layer for node, layer in layers.items() if isinstance(layer, Linear)}
+    jobs = _compiling((layer_norm.kernel(each) for each in layers.values() if isinstance(each, LayerNorm)), timer)
+    ways = dict(zip(linears, fastest_ways(linears.values(), timer), strict=True))
+    followed = {node: layer for node, layer in linears.items() if layer.is_activated or layer.sum}
+    jobs += _compiling((settings.kernel(layer, ways[node].tile) for node, layer in followed.items()), timer)
+    try:
+        for job in jobs:
+            job.result()
+    except BuildError as error:
+        return report(error, log)
+    gains = [sum(ways[node].gain for node in group if node in ways) - _cost_of_cuts(group, timer) for group in groups]
+    chosen = {node for group, gain in zip(groups, gains, strict=True) if gain > 0 for node in group}
+    for node in [node for node in model.graph if node in chosen]:
+        _put(model.graph, node, ways[node].tile if node in ways else None)
+
+
+def _compiling(kernels: Iterable[Kernel], timer: LayerTimer) -> list[Future[Code]]:
+    """Compiles one kernel for each kind of layer, to learn before any is replaced whether Triton works here."""
+    return [timer.threads.submit(each.code) for each in {(k.function, k.sizing): k for k in kernels}.values()]
+
+
+def _groups(graph: ir.Graph) -> list[Group]:
+    layers = {node: layer for node in graph if (layer := linear_of(node) or layer_norm_of(node))}
+    partners = {layer.partner for layer in layers.values() if isinstance(layer, Linear)}
+    groups: list[tuple[set[ir.Value], Group]] = []
+    for node, layer in layers.items():
+        if node not in partners:
+            values, members = {*map(origin, _operands(layer)), layer.result}, {node: layer}
+            for joined in [each for each in groups if not values.isdisjoint(each[0])]:
+                groups.remove(joined)
+                values, members = values | joined[0], joined[1] | members
+            groups.append((values, members))
+    return [members for _, members in groups]
+
+
+def _operands(layer: Linear | LayerNorm) -> list[ir.Value]:
+    return [layer.source, layer.sum.addend] if isinstance(layer, Linear) and layer.sum else [layer.source]
+
+
+def _is_worth_timing(group: Group) -> bool:
+    """Whether a group is large, or is a norm that would be all of an engine between two kernels."""
+    if work := [2 * each.tokens * each.inputs * each.columns for each in group.values() if isinstance(each, Linear)]:
+        return max(work) >= LEAST_OF_A_GROUP
+    return all(is_from_a_kernel(norm.source) and _goes_to_kernels(norm.result) for norm in group.values())
+
+
+def _goes_to_kernels(value: ir.Value) -> bool:
+    return not value.is_graph_output() and all(
+        _goes_to_kernels(node.outputs[0]) if is_a(node, "Transpose", *RESHAPES) else kernel_of(node)
+        for node in value.consumers()
+    )
+
+
+def _cost_of_cuts(group: Group, timer: LayerTimer) -> float:
+    """Each operand from the backend ends an engine and a fusion. Each from a kernel would start one without us."""
+    given = {origin(value) for layer in group.values() for value in _operands(layer)}
+    given -= {layer.result for layer in group.values()}
+    return sum(-_ENGINE if is_from_a_kernel(each) else _ENGINE + timer.floor(0, elements(each)) for each in given)
+
+
+def _put(graph: ir.Graph, node: ir.Node, tile: Tile | None) -> None:
+    """The layer is read again, since those before it have replaced its operands, and may have taken in its sum."""
+    if tile and (layer := linear_of(node)):
+        linear.put(layer, tile)
+    elif norm := layer_norm_of(node):
+        layer_norm.put(norm)
+    for each in reversed(graph):  # what a kernel has taken in would still count as a reader
+        if not any(value.uses() or value.is_graph_output() for value in each.outputs):
+            graph.remove(each, safe=True)

@@ -1,0 +1,47 @@
+"""Between two kernels, reshapes and the transposes between images and tokens move nothing in memory."""
+
+import onnx_ir as ir
+
+from monai_trt.graph.editing import Editor
+from monai_trt.graph.matching import is_a, shape_of
+from monai_trt.graph.sizes import corners
+from monai_trt.kernels.nodes import View, add_kernel, has_channels_last, kernel_of
+from monai_trt.kernels.tokens import RESHAPES, is_transpose, to_image, to_tokens
+
+
+def place(model: ir.Model) -> None:
+    """Has each kernel read another's result where it lies, if the nodes between them keep its order in memory."""
+    for node in list(filter(kernel_of, model.graph)):
+        for index, value in enumerate(node.inputs):
+            if value is None or kernel_of(value.producer()):
+                continue
+            is_last = has_channels_last(node, value)
+            if found := _stored(value, is_last):
+                node.replace_input_with(index, _viewed(Editor(model.graph, node), *found, value, is_last))
+
+
+def _stored(value: ir.Value, is_last: bool) -> tuple[ir.Value, bool] | None:
+    """The kernel's result that lies in memory as this value should, and whether that has its channels last."""
+    node, rank = value.producer(), len(shape_of(value))
+    if node and kernel_of(node):
+        return (value, is_last) if has_channels_last(node, value) == is_last else None
+    if node is None or not node.inputs or (source := node.inputs[0]) is None or not corners(source):
+        return None
+    if is_transpose(node, to_image(rank) if is_last else to_tokens(rank)):
+        return _stored(source, not is_last)
+    keeps_channels = [shape[:2] for shape in corners(source)] == [shape[:2] for shape in corners(value)]
+    return _stored(source, is_last) if is_a(node, *RESHAPES) and (keeps_channels or not is_last) else None
+
+
+def _viewed(edit: Editor, source: ir.Value, was_last: bool, value: ir.Value, is_last: bool) -> ir.Value:
+    """Returns a view in the value's shape, or the value itself if that does not follow from the source's."""
+    given, wanted = shape_of(source), shape_of(value)
+    if ir.SymbolicDim(None) in wanted:
+        return value
+    if (given, was_last) == (wanted, is_last):
+        return source
+    sizes = [size if isinstance(size, int) else str(given.index(size)) if size in given else -1 for size in wanted]
+    if sizes.count(-1) > 1:
+        return value
+    add_kernel(edit, View(sizes, was_last, is_last), [source], [view := edit.value(value.dtype, wanted)])
+    return view
