@@ -15,6 +15,7 @@ from torch import nn
 
 from monai_trt import BuildError
 from monai_trt.kernels.attention import matcher as attention_matcher
+from monai_trt.kernels.attention import ways as attention_ways
 from monai_trt.kernels.convolution import matcher as convolution_matcher
 from monai_trt.kernels.partition.layout import is_channels_last
 from monai_trt.reporting import Log
@@ -27,6 +28,8 @@ LOG = Log(None, "net")
 
 def lift_limits(monkeypatch):
     monkeypatch.setattr(attention_matcher, "LEAST_SCORES", 2**12)
+    monkeypatch.setattr(attention_matcher, "LEAST_OF_A_LAYER", 2**12)
+    monkeypatch.setattr(attention_ways, "LEAST_KEYS_FOR_A_SHIFT", 0)
     monkeypatch.setattr(convolution_matcher, "LEAST_WORK", 0)
     monkeypatch.setattr(convolution_matcher, "LEAST_OF_A_LAYER", 0)
 

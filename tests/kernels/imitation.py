@@ -23,7 +23,14 @@ from monai_trt.runtime.cuda.view import ViewStep
 from tests.graph.rewrites import cases
 
 DTYPES = {ir.DataType.FLOAT: torch.float32, ir.DataType.FLOAT16: torch.float16, ir.DataType.BFLOAT16: torch.bfloat16}
-_FOLDERS = {"linear": "linear", "epilogue": "linear", "layer_norm": "layer_norm", "sum_and_norm": "layer_norm"}
+_FOLDERS = {
+    "flash": "attention",
+    "measure": "attention",
+    "linear": "linear",
+    "epilogue": "linear",
+    "layer_norm": "layer_norm",
+    "sum_and_norm": "layer_norm",
+}
 
 
 @contextmanager

@@ -32,7 +32,6 @@ from tests.kernels.cases import (  # noqa: F401
     small_kernels,
 )
 from tests.kernels.imitation import imitated, uncompiled, use_the_interpreter
-from tests.networks import Attentive
 
 pytest.importorskip("triton")
 pytest.importorskip("tensorrt_rtx", reason="needs TensorRT-RTX")
@@ -117,20 +116,6 @@ def test_bf16_gets_kernels_too():
     model = fused(graph := graph_of(model, x, "bf16"), on_hopper=True)
     assert kernels_in(model) == kernels
     assert built(graph, model, "bf16").startswith(chain.MAGIC)
-
-
-@pytest.mark.parametrize(
-    ("make", "shape", "options"),
-    [
-        (lambda: Attentive(is_causal=True), (2, 8, 4, 4, 8), {}),
-        (lambda: Attentive(attn_mask=torch.eye(128)), (2, 8, 4, 4, 8), {}),
-        (lambda: Attentive(head=16), (2, 8, 4, 4, 8), {}),
-        (Attentive, (2, 8, 4, 4, 8), {"precision": "bf16"}),
-    ],
-)
-def test_other_attention_stays_in_tensorrt(make, shape, options):
-    model = fused(graph_of(make(), rand(*shape), **options))
-    assert model is None or "attend" not in kernels_in(model)
 
 
 @pytest.mark.parametrize(

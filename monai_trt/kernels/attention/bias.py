@@ -122,7 +122,9 @@ def _addend(term: Term, scores: list[Size]) -> Addend:
     is_known = path[0].dtype in (*HALVES, ir.DataType.FLOAT, ir.DataType.BOOL)
     if not (is_dense and is_known and isinstance(repeats, int)):
         raise NoView(term)
-    assert all(pairs[index][1] == product(queries**by_query, keys) for index in moving)  # nothing transposed it
+    assert all(
+        pairs[index][1] == product(queries if by_query else 1, keys) for index in moving
+    )  # nothing transposed it
     return Addend(path[0], term.hides_if, repeats, by_query)
 
 
@@ -136,7 +138,7 @@ def _unchanged(node: ir.Node) -> ir.Value | None:
 def _distinct_slices(addend: Addend, scores: list[Size]) -> _Slices | None:
     """Returns None for an addend that depends on an input."""
     value, (queries, keys) = addend.value, scores[-2:]
-    shape = (-1, queries**addend.by_query, keys)
+    shape = (-1, queries if addend.by_query else 1, keys)
     known = value.meta.setdefault(_SLICES, {})
     if (shape, addend.hides_if) not in known:
         if (array := evaluated(value, _MOST_CONSTANTS)) is None:

@@ -41,7 +41,7 @@ class Sizes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Geometry(Stored):
+class HeadGeometry(Stored):
     """What does not change from call to call."""
 
     heads: int

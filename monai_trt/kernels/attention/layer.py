@@ -7,7 +7,7 @@ import onnx_ir as ir
 from monai_trt.graph.sizes import corners, usual_shape
 from monai_trt.graph.strides import NoView, sizes_of
 from monai_trt.kernels.attention.bias import Bias, bias_of, queries_of
-from monai_trt.kernels.attention.geometry import MOST_VALUES, Geometry, Sizes
+from monai_trt.kernels.attention.geometry import MOST_VALUES, HeadGeometry, Sizes
 from monai_trt.kernels.attention.operands import Source, count_heads, destination_of, shapes_of, source_of
 from monai_trt.kernels.attention.pattern import Attention
 from monai_trt.kernels.nodes import CHUNK
@@ -21,7 +21,7 @@ class Layer:
     """An attention that a kernel can compute."""
 
     attention: Attention
-    geometry: Geometry
+    geometry: HeadGeometry
     sources: tuple[Source, Source, Source]
     destination: ir.Value
     bias: Bias
@@ -84,7 +84,7 @@ def _layer(attention: Attention) -> Layer:
     key, value = source_of(attention.key, heads, may_scale=True), source_of(attention.value, heads, may_scale=False)
     length = sizes_of(query.value)[query.order[0] if query.order else 0]
     destination, packing, axes = destination_of(attention.result, heads, length)
-    geometry = Geometry(heads, size, query.groups, query.packing, key.packing, value.packing, packing, axes)
+    geometry = HeadGeometry(heads, size, query.groups, query.packing, key.packing, value.packing, packing, axes)
     bias = bias_of(attention.terms, [*outer, queries, sizes_of(attention.key.value)[attention.key.order[-2]]])
     for_distances = None
     if bias.distances:

@@ -9,14 +9,15 @@ import onnx_ir as ir
 from monai_trt.graph.sizes import usual_shape
 from monai_trt.kernels.attention.layer import Layer, layer_of, shape_in_use
 from monai_trt.kernels.attention.operands import shapes_of
-from monai_trt.kernels.attention.pattern import Attention, attention_at
+from monai_trt.kernels.attention.pattern import attention_at
 from monai_trt.kernels.attention.settings import ShiftedSettings
 from monai_trt.kernels.attention.ways import Library, Way, alone, put, ways
 from monai_trt.kernels.choice import CUT, LayerTimer
 from monai_trt.kernels.nodes import CHUNK, elements, kernel_of
 
 # Scores of a graph and of a layer, below which compiling would cost more than any number of calls gain.
-LEAST_SCORES, LEAST_OF_A_LAYER = 2**27, 2**23
+LEAST_SCORES, LEAST_OF_A_LAYER, LEAST_BETWEEN_KERNELS = 2**27, 2**23, 2**16
+_ENGINE = 0.2 / 10**4  # seconds. An engine adds 0.2 to the first call, which so many calls should repay
 _LIBRARY_LEAD = 1.05  # that a library needs, since it takes each process a while to load
 _OPSET = 23
 
@@ -34,13 +35,14 @@ def place(model: ir.Model, timer: LayerTimer) -> None:
 
 
 def place_between_kernels(model: ir.Model, timer: LayerTimer) -> None:
-    """Does the same for attention of any size that would be all of an engine between two kernels."""
+    """Does the same for attention that is smaller, but would be all of an engine between two kernels."""
     if any(map(kernel_of, model.graph)):
-        _replace([node for node in model.graph if (layer := _layer_at(node)) and _kernels_beside(layer) == 2], timer)
+        nodes = [node for node, scores in _scores(model.graph).items() if scores >= LEAST_BETWEEN_KERNELS]
+        _replace([node for node in nodes if (layer := _layer_at(node)) and _kernels_beside(layer) == 2], timer)
 
 
 def _large(graph: ir.Graph) -> list[ir.Node]:
-    scores = {node: _scores(found) for node in graph if (found := attention_at(node))}
+    scores = _scores(graph)
     return [node for node in scores if scores[node] >= LEAST_OF_A_LAYER and sum(scores.values()) >= LEAST_SCORES]
 
 
@@ -60,9 +62,10 @@ def _replace(nodes: list[ir.Node], timer: LayerTimer) -> None:
             put(layer, way)
 
 
-def _scores(attention: Attention) -> int:
-    queries, keys = shapes_of(attention.query), shapes_of(attention.key)
-    return math.prod(queries[1][:2]) * keys[1][1] if queries and keys else 0
+def _scores(graph: ir.Graph) -> dict[ir.Node, int]:
+    """The number of each attention's scores in a usual call, by its last product."""
+    found = {node: (shapes_of(each.query), shapes_of(each.key)) for node in graph if (each := attention_at(node))}
+    return {node: math.prod(query[1][:2]) * key[1][1] for node, (query, key) in found.items() if query and key}
 
 
 def _kernels_beside(layer: Layer) -> int:
@@ -73,18 +76,23 @@ def _kernels_beside(layer: Layer) -> int:
 
 
 def _kind(layer: Layer) -> str:
+    """Layers of one kind share their race."""
+    return repr([_outline(layer), ways(layer)])
+
+
+def _outline(layer: Layer) -> str:
     """All that a layer's times depend on."""
     (addend, table, distances), shapes = layer.bias, list(map(shape_in_use, layer.sources))
     grid = [(each.vectors.shape, each.query_step, each.key_step) for each in distances]
     bias = addend and usual_shape(addend.value), table and (table.picks.shape, table.rows, len(table.slices)), grid
-    return repr([layer.dtype, layer.geometry, shapes, bias, layer.attention.is_causal, ways(layer)])
+    return repr([layer.dtype, layer.geometry, shapes, bias, layer.attention.is_causal])
 
 
 def _jobs(layer: Layer, timer: LayerTimer) -> Jobs:
     """The backend could not win with distances, since it would write out their sum."""
-    kind, submit = _kind(layer), timer.threads.submit
+    outline, submit = _outline(layer), timer.threads.submit
     theirs: Jobs = {} if layer.bias.distances else {None: submit(timer.backend, _example(layer))}
-    return theirs | {way: submit(timer.kernels, (way, kind), partial(alone, layer, way)) for way in ways(layer)}
+    return theirs | {way: submit(timer.kernels, (way, outline), partial(alone, layer, way)) for way in ways(layer)}
 
 
 def _fastest(layer: Layer, jobs: Jobs, timer: LayerTimer) -> Way | None:
@@ -95,13 +103,14 @@ def _fastest(layer: Layer, jobs: Jobs, timer: LayerTimer) -> Way | None:
     copies = timer.floor(0, 2 * sizes.samples * geometry.heads * geometry.size * packed)
     terms = [term.path[0] for term in layer.attention.terms]
     further_terms = timer.floor(0, sum(map(elements, terms))) if len(terms) > 1 else 0
+    engine = cut_anyway * CUT + (cut_anyway == 2) * _ENGINE
 
     def seconds(way: Way | None) -> float:
         time = jobs[way].result()
         if way is None:
-            return time + copies + further_terms + cut_anyway * CUT
+            return time + copies + further_terms + engine
         if isinstance(way, ShiftedSettings):
-            return time + copies + (2 + cut_anyway) * CUT
+            return time + copies + 2 * CUT + engine
         return time * (_LIBRARY_LEAD if isinstance(way, Library) else 1) + (2 - cut_anyway) * CUT
 
     best = min(jobs, key=seconds)

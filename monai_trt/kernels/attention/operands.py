@@ -22,7 +22,7 @@ class Source(NamedTuple):
     value: ir.Value
     packing: Packing
     factor: float = 1
-    groups: int = 0  # as in `Geometry`, or zero if it is no constant
+    groups: int = 0  # as in `HeadGeometry`, or zero if it is no constant
     order: tuple[int, ...] = ()
 
 
@@ -129,6 +129,6 @@ def destination_of(result: ir.Value, heads: int, length: Size) -> tuple[ir.Value
 
 def _axis(size: Size, length: Size, queries: Size) -> Axis:
     for by_length, by_queries in ((False, False), (True, False), (False, True), (True, True)):
-        if isinstance(factor := quotient(size, product(length**by_length, queries**by_queries)), int):
+        if isinstance(factor := quotient(size, product(*[length] * by_length, *[queries] * by_queries)), int):
             return Axis(factor, by_length, by_queries)
     raise NoView(size)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from monai_trt.kernels import triton_compiler
-from monai_trt.kernels.attention.geometry import MOST_VALUES, Geometry, Packing
+from monai_trt.kernels.attention.geometry import MOST_VALUES, HeadGeometry, Packing
 from monai_trt.kernels.nodes import CHUNK, Kernel
 from monai_trt.kernels.sizing import Launch, Shapes, Sizing, Stored, require
 
@@ -57,7 +57,7 @@ class FlashSettings(Sizing):
     The marks tell for each key which distances count. Without them there are two axes, and a step is a line of keys.
     """
 
-    geometry: Geometry
+    geometry: HeadGeometry
     half: str
     tiles: Tiles
     tail: int  # at least the keys that no whole step covers
@@ -114,7 +114,7 @@ class FlashSettings(Sizing):
 class DistanceSettings(Sizing):
     """The settings of `measure`, which takes queries and the vectors of all axes' lines, and gives their products."""
 
-    geometry: Geometry  # of which only the queries' part counts
+    geometry: HeadGeometry  # of which only the queries' part counts
     half: str
     lines: tuple[int, ...]  # of each axis of the queries' grid
     steps: tuple[int, ...]  # tokens from one line to the next
@@ -145,7 +145,7 @@ class DistanceSettings(Sizing):
         return Kernel("measure", self, code, slopes=(factor,), channels_last=False)
 
 
-def _strides(name: str, geometry: Geometry, packing: Packing, tokens: int) -> dict[str, int]:
+def _strides(name: str, geometry: HeadGeometry, packing: Packing, tokens: int) -> dict[str, int]:
     """In units of 16 bytes, which tells the compiler that it can load so many at once."""
     values = packing.first, *geometry.strides(packing, tokens)
     parts = zip(("first", "sample", "head", "token"), values, strict=True)

@@ -73,14 +73,20 @@ def _weighted(
     S: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     mixed, total, tile = tl.zeros([S.rows, S.size], tl.float32), tl.zeros([S.rows], tl.float32), _tile(S.step, S.size)
-    whole = N.keys // S.step * S.step
+    whole, ones = N.keys // S.step * S.step, tl.full([S.step, 16], 1.0, tl.bfloat16)
+    totals = tl.zeros([S.rows, 16], tl.float32)
     for start in range(0, whole, S.step):
         exponents = tl.dot(rows, tl.trans(tl.load(key + start * S.size + tile))) * scale - shift[:, None]
         weights = tl.exp2(exponents)
         if polynomials:  # each thread has the same of these columns, so the compiler keeps only one side of each
             weights = tl.where((tl.arange(0, S.step) // 8 % 8 < polynomials)[None, :], _power(exponents), weights)
         mixed = tl.dot(weights.to(tl.bfloat16), tl.load(value + start * S.size + tile), mixed)
-        total += tl.sum(weights, 1)
+        if polynomials:  # they keep the adders busy, so the matrix unit sums
+            totals = tl.dot(weights.to(tl.bfloat16), ones, totals)
+        else:
+            total += tl.sum(weights, 1)
+    if polynomials:
+        total = tl.max(totals, 1)
     if whole < N.keys:
         exists, rest = _are_below(whole, S.step, N.keys), whole * S.size + tile
         scores = tl.dot(rows, tl.trans(tl.load(key + rest, exists[:, None], 0.0)))
@@ -122,7 +128,7 @@ def flash(
     A query that sees no key is divided by `empty_total`: one gives zeros, and zero gives NaN.
     """
     pair, first = tl.program_id(2).to(tl.uint32) * tl.num_programs(1) + tl.program_id(1), tl.program_id(0) * S.rows
-    sample, head = (pair // N.heads.to(tl.uint32)).to(tl.int64), (pair % N.heads.to(tl.uint32)).to(tl.int32)
+    sample, head = (pair // tl.cast(N.heads, tl.uint32)).to(tl.int64), (pair % tl.cast(N.heads, tl.uint32)).to(tl.int32)
     query += (sample * N.query_sample + (head * N.query_head + N.query_first)) * 8
     key += (sample * N.key_sample + (head * N.key_head + N.key_first)) * 8
     value += (sample * N.value_sample + (head * N.value_head + N.value_first)) * 8
@@ -134,10 +140,10 @@ def flash(
         extra_rows = _channels(query, own * N.query_token * 8, S.main, S.extra, S.size)
     if S.has_addend:
         row = N.keys // S.alignment * S.alignment
-        index = (pair // N.repeats.to(tl.uint32) % N.addends.to(tl.uint32)).to(tl.int64)
+        index = (pair // tl.cast(N.repeats, tl.uint32) % tl.cast(N.addends, tl.uint32)).to(tl.int64)
         addend += (index * N.queries if S.by_query else index) * row
     if S.has_table:
-        table += tl.load(slices + pair % N.period.to(tl.uint32)) * N.table_rows * _padded(N.keys)
+        table += tl.load(slices + pair % tl.cast(N.period, tl.uint32)) * N.table_rows * _padded(N.keys)
     if S.distances:
         distances += pair.to(tl.int64) * N.queries * S.distances
         lines = own * S.distances

@@ -1,5 +1,6 @@
 """The ways to compute an attention, each as the kernel nodes that do it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,8 +18,9 @@ from monai_trt.kernels.attention.settings import DistanceSettings, FlashSettings
 from monai_trt.kernels.nodes import CHUNK, HALVES, Operator, editor_at, kernel_node, suits_kernels
 
 LEAST_KEYS_FOR_A_SHIFT = 1024  # with fewer, copying the operands costs more than a fixed shift saves
+LEAST_FOR_POLYNOMIALS = 2**30  # scores, below which their small gain would not repay three more variants
 _SHIFTED = [Tiles(64, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(64, 128, 4, 2), Tiles(128, 64, 8, 3)]
-_WITH_POLYNOMIALS = [(Tiles(128, 64, 4, 3), 1), (Tiles(128, 64, 4, 3), 2), (Tiles(128, 64, 8, 3), 2)]
+_WITH_POLYNOMIALS = [Tiles(64, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 3)]
 _MANY_KEYS = 512
 _TYPES = HALVES | {ir.DataType.FLOAT: "fp32", ir.DataType.BOOL: "fp16"}
 
@@ -39,7 +41,8 @@ def ways(layer: Layer) -> list[Way]:
     if _can_shift(layer):
         found += [ShiftedSettings(size, tiles) for tiles in _SHIFTED]
         if size == 32:  # the exponentials bound it, which the others have more work around
-            return [*found, *(ShiftedSettings(size, *each) for each in _WITH_POLYNOMIALS)]
+            is_huge = math.prod(layer.sizes[:3]) * layer.geometry.heads >= LEAST_FOR_POLYNOMIALS
+            return [*found, *(ShiftedSettings(size, tiles, 2) for tiles in _WITH_POLYNOMIALS if is_huge)]
     return [*found, *(_flash(layer, tiles) for tiles in _tiles(layer)), *_libraries(layer)]
 
 

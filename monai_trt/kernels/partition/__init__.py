@@ -48,6 +48,7 @@ def with_kernels(
         partial(attention.place, model, timer),
         partial(norm.place, model, timer),  # for those that no convolution has taken in
         partial(groups.place, model, timer, log),
+        partial(attention.place_between_kernels, model, timer),
         partial(_place_followers, model),
         partial(views.place, model),
     ):

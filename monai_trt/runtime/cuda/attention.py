@@ -2,7 +2,7 @@
 
 import torch
 
-from monai_trt.kernels.attention.geometry import Geometry
+from monai_trt.kernels.attention.geometry import HeadGeometry
 from monai_trt.options import Shape
 from monai_trt.runtime.cuda.operator import OperatorStep
 from monai_trt.torch_internals import fused_attention
@@ -12,7 +12,7 @@ class FusedAttention(OperatorStep):
     """The `Step` of one attention. It reads the heads where they lie, but has to copy its result."""
 
     def prepare(self, weight: torch.Tensor) -> None:
-        self._geometry: Geometry = Geometry.from_json(self.settings["geometry"])
+        self._geometry: HeadGeometry = HeadGeometry.from_json(self.settings["geometry"])
 
     def results(self, *shapes: Shape) -> list[Shape]:
         return [self._geometry.sizes(shapes).result]
@@ -23,7 +23,7 @@ class FusedAttention(OperatorStep):
         result.copy_(fused_attention(settings["library"], query, key, value, settings["scale"], settings["is_causal"]))
 
 
-def heads_of(geometry: Geometry, *tensors: torch.Tensor) -> list[torch.Tensor]:
+def heads_of(geometry: HeadGeometry, *tensors: torch.Tensor) -> list[torch.Tensor]:
     """Returns views of queries, keys, values and result in their tensors, as (sample, head, token, channel)."""
     samples, queries, keys, _ = geometry.sizes([tuple(each.shape) for each in tensors[:3]])
     packings = geometry.query, geometry.key, geometry.value, geometry.result
