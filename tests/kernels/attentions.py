@@ -88,6 +88,18 @@ def filled(self, x, q, k, v):
     return torch.einsum("bhxy,bhyd->bhxd", scores.masked_fill(hidden, -math.inf).softmax(-1), v)
 
 
+VECTORS = {axis: torch.linspace(0, 999, size * size * 24).sin().view(size, size, 24) for axis, size in zip("zyx", (3, 4, 6), strict=True)}
+
+
+def in_a_volume(self, x, q, k, v):
+    """Relative positions along three axes of different lengths."""
+    grid, scores = (0.2 * q).unflatten(2, (3, 4, 6)), (0.1 * q @ k.mT).unflatten(3, (3, 4, 6))
+    for axis, shape in zip("xzy", [(1, 1, 6), (3, 1, 1), (1, 4, 1)], strict=True):
+        distances = torch.einsum(f"bhzyxc,{axis}kc->bhzyxk", grid, getattr(self, axis))
+        scores = scores + distances.flatten(2, 4).unflatten(3, shape)
+    return scores.flatten(3).softmax(-1) @ v
+
+
 def rotated(self, x, q, k, v):
     """Neither the queries nor the keys are views of the projection, and the keys come transposed."""
     return (q.flip(3) * 0.2 @ k.mT.tanh()).softmax(-1) @ v
@@ -191,7 +203,7 @@ CASES = {
     "windows": Case(Windows, (2, 3, 75, 32), (3, 3, 75, 32)),
     "SAM's windows": Case(lambda: Sam(9, 10), (2, 10, 10, 32), (3, 10, 10, 32), ("measure", "flash")),
     "SAM's grid": Case(lambda: decomposed(3, 32), (2, 96, 32), kernels=("measure", "flash")),
-    "three axes": Case(lambda: decomposed(3, 5, 5), (2, 75, 32), kernels=("measure", "flash")),
+    "three axes": Case(lambda: Packed(24, in_a_volume, **VECTORS), (2, 72, 16), kernels=("measure", "flash")),
     "long": Case(lambda: Packed(32, heads=1), (1, 1030, 16), kernels=("attend",)),
 }
 
