@@ -134,9 +134,9 @@ class Strides:
 
     def broadcast(self, sizes: Sequence[Size]) -> "Strides":
         """Returns the elements repeated to fill a shape."""
-        axes = zip([*[()] * (len(sizes) - len(self.axes)), *self.axes], sizes, strict=True)
+        axes = zip([*[()] * (len(sizes) - len(self.axes)), *self.axes], sizes, strict=False)
         result = Strides(tuple(runs if runs or size == 1 else ((size, 0),) for runs, size in axes), self.offset)
-        if result.sizes != list(sizes):
+        if len(self.axes) > len(sizes) or result.sizes != list(sizes):
             raise NoView(self)
         return result
 

@@ -88,7 +88,10 @@ def filled(self, x, q, k, v):
     return torch.einsum("bhxy,bhyd->bhxd", scores.masked_fill(hidden, -math.inf).softmax(-1), v)
 
 
-VECTORS = {axis: torch.linspace(0, 999, size * size * 24).sin().view(size, size, 24) for axis, size in zip("zyx", (3, 4, 6), strict=True)}
+VECTORS = {
+    axis: torch.linspace(0, 999, size * size * 24).sin().view(size, size, 24)
+    for axis, size in zip("zyx", (3, 4, 6), strict=True)
+}
 
 
 def in_a_volume(self, x, q, k, v):

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -14,17 +14,23 @@ from torch.nn.functional import scaled_dot_product_attention
 from monai_trt.errors import RunError
 from monai_trt.graph.rewrites import constants
 from monai_trt.graph.torch_operator import is_step
+from monai_trt.kernels import triton_compiler
 from monai_trt.kernels.attention import matcher
 from monai_trt.kernels.attention.ways import Library
-from monai_trt.kernels.nodes import kernel_of
+from monai_trt.kernels.nodes import Code, kernel_of
 from monai_trt.kernels.partition import groups
 from monai_trt.kernels.partition.cutting import cut_at_kernels
 from monai_trt.runtime.cuda import chain
-from tests.helpers import Net, check, output_of, rand, start_python
+from tests.helpers import DEVICE, THREADS, Net, check, output_of, rand, start_python
 from tests.kernels.attentions import CASES, Packed, Picks, assert_computes, fused, interpret, kernels_in, lift_limits
-from tests.kernels.cases import graph_of
+from tests.kernels.cases import LOG, graph_of
 from tests.kernels.imitation import launch_of, uncompiled, use_the_interpreter
 from tests.kernels.test_partition import built
+
+pytest.importorskip("tensorrt_rtx", reason="needs TensorRT-RTX")
+
+from monai_trt.backends.tensorrt.steps import for_tensorrt
+from monai_trt.backends.tensorrt.timer import GpuLayerTimer
 
 ON_A_CPU = [name for name in CASES if name != "long"]  # the interpreter has no bf16
 
@@ -105,6 +111,28 @@ def test_equal_masks_are_stored_once_even_if_they_were_too_large_to_fold(monkeyp
     assert table.shape == (4, 75, 80) and slices.const_value.numpy().tolist() == [0, 1, 2, 3, 0, 1]
 
 
+@pytest.mark.parametrize(("name", "ways"), [("plain", 6), ("filled", 4), ("SAM's windows", 3), ("long", 8)])
+def test_each_way_is_timed_on_a_plan_of_its_own(monkeypatch, name, ways):
+    def seconds(self, build, inputs):
+        plans.append(build())
+        assert all(value.shape.is_static() for value in inputs)
+        return 1.0
+
+    plans = []
+    monkeypatch.setattr(GpuLayerTimer, "_seconds", seconds)
+    monkeypatch.setattr(GpuLayerTimer, "_units", [1e-12, 1e-9])
+    monkeypatch.setattr(triton_compiler, "compiled", lambda *_: lambda: Code(b"code"))
+    fused(exported(name)[1], GpuLayerTimer(DEVICE, "fp16", {}, THREADS, LOG))
+    assert len(set(plans)) == ways
+
+
+def test_keys_are_aligned_for_attention_that_tensorrt_keeps():
+    graph = exported("windows")[1]
+    model = for_tensorrt(graph.model.clone())
+    assert [node.outputs[0].shape[-1] for node in model.graph if node.op_type == "Softmax"] == [80]
+    assert built(replace(graph, model=graph.model.clone()), None)
+
+
 @dataclass
 class Clock(Picks):
     theirs: float = math.inf
@@ -176,13 +204,15 @@ def test_a_launch_refuses_shapes_that_its_code_cannot_take(shapes):
         launch_of(flash_in(placed(exported("plain")[1])), shapes)
 
 
-@pytest.mark.parametrize("rank", [2, 3])
-def test_attention_with_fewer_axes_runs_in_the_engine(hook, rank):
+@pytest.mark.parametrize("rank", [2, 3, 5])
+def test_attention_with_other_than_four_axes_runs_in_the_engine(hook, rank):
     def forward(self, x):
-        return scaled_dot_product_attention(self.linear(x), x, x, x @ x.mT > 1)
+        return scaled_dot_product_attention(self.linear(x), x, x, x[..., :1] > x.mT[..., :1, :])
 
-    x = rand(*(3, 6, 4)[-rank:])
+    x = rand(*(2, 1, 3, 6, 4)[-rank:])
     nodes = graph_of(Net(forward), x).model.graph
     assert not any(map(is_step, nodes))
-    assert [node.outputs[0].dtype for node in nodes if node.op_type == "Attention"] == [ir.DataType.FLOAT16]
+    assert {node.outputs[0].dtype for node in nodes if node.op_type in ("Attention", "Softmax")} == {
+        ir.DataType.FLOAT16
+    }
     check(hook(Net(forward)), x)

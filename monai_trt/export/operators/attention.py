@@ -40,11 +40,23 @@ def _attention(
     fits_node = all(len(item.shape) == 4 for item in (query, key, value)) and not dropout_p
     if has_node and fits_node and (enable_gqa or query.shape[1] == key.shape[1] == value.shape[1]):
         result, *_ = op23.Attention(query, key, value, attn_mask, scale=scale, is_causal=is_causal)
+    elif len(query.shape) > 4 and not (dropout_p or is_causal or enable_gqa) and isinstance(query.shape[-1], int):
+        result = _spelled_out(query, key, value, attn_mask, query.shape[-1] ** -0.5 if scale is None else scale)
     else:
         result = aten_scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
         )
     return result if attn_mask is None else op.Where(_hides_every_key(attn_mask), op.CastLike(0.0, query), result)
+
+
+def _spelled_out(query: Any, key: Any, value: Any, mask: Any, scale: float) -> Any:
+    *outer, tokens, channels = range(len(key.shape))
+    scores = op.MatMul(op.Mul(query, op.CastLike(scale, query)), op.Transpose(key, perm=[*outer, channels, tokens]))
+    if mask is not None and mask.dtype == ir.DataType.BOOL:
+        scores = op.Where(mask, scores, op.CastLike(-math.inf, query))
+    elif mask is not None:
+        scores = op.Add(scores, mask)
+    return op.MatMul(op.Softmax(scores, axis=-1), value)
 
 
 def _unsqueezed(tensor: Any, axis: int) -> Any:

@@ -1,7 +1,7 @@
 """Puts the fastest kernel in the place of each attention, unless the backend is faster still."""
 
 import math
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 
 import onnx_ir as ir
@@ -57,6 +57,7 @@ def _started(nodes: list[ir.Node], timer: LayerTimer) -> dict[str, Jobs]:
 
 def _replace(nodes: list[ir.Node], timer: LayerTimer) -> None:
     jobs = _started(nodes, timer)
+    wait([job for race in jobs.values() for job in race.values()])  # they read the graph
     for layer in filter(None, map(_layer_at, nodes)):  # found anew, since one may read the last one's result
         if way := _fastest(layer, jobs.get(_kind(layer)) or _jobs(layer, timer), timer):
             put(layer, way)

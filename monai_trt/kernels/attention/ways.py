@@ -13,9 +13,9 @@ from monai_trt.graph.matching import shape_of
 from monai_trt.graph.sizes import known_factor, usual_shape
 from monai_trt.kernels.attention.bias import Addend, Distance
 from monai_trt.kernels.attention.layer import Layer, shape_in_use
-from monai_trt.kernels.attention.operands import Source
+from monai_trt.kernels.attention.operands import Source, shapes_of
 from monai_trt.kernels.attention.settings import DistanceSettings, FlashSettings, ShiftedSettings, Tiles, tile_for
-from monai_trt.kernels.nodes import CHUNK, HALVES, Operator, editor_at, kernel_node, suits_kernels
+from monai_trt.kernels.nodes import CHUNK, HALVES, LARGEST_GRID, Operator, editor_at, kernel_node, suits_kernels
 
 LEAST_KEYS_FOR_A_SHIFT = 1024  # with fewer, copying the operands costs more than a fixed shift saves
 LEAST_FOR_POLYNOMIALS = 2**30  # scores, below which their small gain would not repay three more variants
@@ -107,11 +107,14 @@ def _flash(layer: Layer, tiles: Tiles) -> FlashSettings:
 def _libraries(layer: Layer) -> list[Library]:
     """They would need a bias in full. cuDNN compiles at each size, and flash aligns a causal mask with the last key."""
     attention, sizes = layer.attention, layer.sizes
-    if attention.terms or min(sizes.queries, sizes.keys) < 16:
+    samples = max(pairs for pairs, _, _ in shapes_of(attention.query)) // layer.geometry.heads
+    if attention.terms or min(sizes.queries, sizes.keys) < 16 or samples > LARGEST_GRID:
         return []
     is_fixed = all(isinstance(size, int) for size in (*shape_of(attention.result), _keys(layer)))
     is_square = shape_of(attention.result)[-2] == _keys(layer)
-    return [Library("cudnn")] * is_fixed + [Library("flash")] * (is_square or not attention.is_causal)
+    return [Library("cudnn")] * (is_fixed and layer.geometry.size <= 128) + [Library("flash")] * (
+        is_square or not attention.is_causal
+    )
 
 
 def alone(layer: Layer, way: Way) -> list[ir.Node]:
