@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from monai_trt.kernels import gpu
 from monai_trt.kernels.attention import matcher
 from monai_trt.kernels.attention.settings import ShiftedSettings, Tiles
 from monai_trt.kernels.nodes import kernel_node
@@ -36,6 +37,8 @@ def on_the_gpu(node, shapes, inputs, outputs):
 
 @pytest.mark.parametrize("name", CASES)
 def test_each_way(name):
+    if name in ("wide", "filled") and gpu.architecture() != gpu.HOPPER:
+        pytest.skip("some of its ways need Hopper's shared memory")
     model, graph = exported(name)
     placed(graph, timer := Picks())
     assert timer.offered
