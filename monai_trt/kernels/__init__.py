@@ -5,9 +5,12 @@
                           or transposed
     convolution/streamed  dense with stride 1 or transposed, inputs in multiples of 16     Hopper      NVRTC
     convolution/resident  dense 3x3x3 with stride 1, and up to 128 such inputs             Hopper      NVRTC
+    convolution/sliding   depthwise in 2D with stride 1, up to 7 taps a side               from sm_80  NVRTC
     convolution/cudnn     2D and 3D, any groups, the same padding on both sides            from sm_80  none
     norm                  instance and group norms, with the activation and sum after      from sm_80  NVRTC
     norm                  batch norms and joins of channels, after another kernel          from sm_80  NVRTC
+    linear                with the bias, activation, gate, scale and sum after; or cuBLAS  from sm_80  Triton
+    layer_norm            layer and RMS norms of up to 8,192 channels, with the sum before from sm_80  Triton
     doubling              linear and nearest upsampling by two, after another kernel       from sm_80  NVRTC
     pooling               maxima and averages of up to 64 voxels, after another kernel     from sm_80  NVRTC
     conversion            casts and changes of layout at a chain's edges                   from sm_80  NVRTC
@@ -28,4 +31,7 @@ Kernels are chosen by timing, on the GPU at hand:
 3. The best is compared with cuDNN, and then with TensorRT on that layer alone, counting the cuts and the passes over
    memory that each needs. A library that could not win is not timed.
 4. A norm gets its kernels if the graph is cut there anyway, or if the pass that they save takes longer than a cut.
+5. Linear layers and layer norms that hand each other their tokens form a group. If its largest layer has 1e10
+   operations, each product is timed in our kernel, cuBLAS and TensorRT. The group leaves TensorRT whole, if that
+   gains more than its cuts cost. Reshapes and transposes between two kernels become views where they move nothing.
 """

@@ -27,7 +27,7 @@ class LayerTimer(Protocol):
         """Returns the time of the kernel nodes that `make` gives, run in order. `key` identifies them."""
 
     def backend(self, node: ir.Node) -> float:
-        """Returns the time of an `example`, as the backend runs it."""
+        """Returns the time of an `example` and of any nodes added to its graph, as the backend runs it."""
 
     def floor(self, operations: float, elements: float) -> float:
         """Returns the least time for so much arithmetic, or for moving so many elements, whichever is longer."""

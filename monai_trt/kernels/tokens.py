@@ -80,7 +80,7 @@ def for_each_channel(node: ir.Node | None, op_type: str, axis: int = -1) -> tupl
         return None
     for value, other in permutations(node.inputs):
         shape = shape_of(value)
-        if value and shape and (tensor := constant(other)) is not None and isinstance(shape[axis], int):
+        if value and len(shape) > 1 and (tensor := constant(other)) is not None and isinstance(shape[axis], int):
             sizes = [*[1] * (len(shape) - len(tensor.shape)), *tensor.shape.numpy()]
             if len(sizes) == len(shape) and tensor.size == sizes[axis] and tensor.size in (1, shape[axis]):
                 return value, np.broadcast_to(tensor.numpy().astype(np.float32).ravel(), shape[axis])
@@ -92,11 +92,11 @@ def sums_giving(result: ir.Value, axis: int = -1) -> Iterator[ScaledSum]:
     node = result.producer()
     if node and is_a(node, "Cast") and node.inputs[0] and node.inputs[0].dtype == ir.DataType.FLOAT:
         node = private_producer(node.inputs[0])  # a scale such as 1e-6 is applied in fp32
-    if node is None or not is_a(node, "Add"):
+    if node is None or not is_a(node, "Add") or not corners(result):
         return
     for first, second in permutations(filter(None, node.inputs)):
         scaled = for_each_channel(private_producer(first), "Mul", axis)
-        term, scale = scaled or (first, np.ones(shape_of(result)[axis], np.float32))
+        term, scale = scaled or (first, np.ones(corners(result)[1][axis], np.float32))
         operands = before_widening(term), before_widening(second)
         if all(
             (each.dtype, corners(each), constant(each)) == (result.dtype, corners(result), None) for each in operands

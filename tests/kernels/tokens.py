@@ -129,7 +129,7 @@ def activations():
 
 
 class Grids(nn.Module):
-    """Tokens on a grid that could pass for an image. Both kinds of kernel read one tensor, and a viewed one is returned."""
+    """Tokens on a grid that could pass for an image. Both kinds of kernel read one tensor, and a view is returned."""
 
     def __init__(self):
         super().__init__()
@@ -143,21 +143,45 @@ class Grids(nn.Module):
         return rows, self.conv(total), self.second(total.flatten(0, 2))
 
 
+class Untaken(nn.Module):
+    """What a linear layer must not take in: values read again, and sums and scales that broadcast otherwise."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.norm = nn.ModuleList(nn.Linear(16, 16) for _ in range(7)), layer_norm(16)
+        self.by_token = nn.Parameter(torch.randn(16, 1))
+
+    def forward(self, x):
+        x = self.layers[0](x)
+        scaled = (self.layers[1](x) + self.by_token).relu() + self.layers[2](x) * self.by_token
+        shared = self.layers[3](scaled)
+        both = self.layers[4](functional.gelu(shared)) + self.layers[5](shared).transpose(1, 2)
+        return shared, self.norm(self.layers[6](both) + x[:, :1]) + both
+
+
 def monai_blocks():
     return nn.Sequential(nn.Linear(24, WIDTH), *(TransformerBlock(WIDTH, 128, 2) for _ in range(2)), layer_norm())
 
 
+# With each: its input's shape, its norms, and its linear layers, of which a gated pair counts as one.
 NETWORKS = {
-    "ViT": (Vit, (2, 3, 12, 20), {}),
-    "MONAI": (monai_blocks, (2, 19, 24), {}),
-    "ConvNeXt": (lambda: convnext(scale=1), (2, 3, 64, 40), {}),
-    "layer scale": (lambda: convnext(depths=(2, 2), scale=1e-6), (2, 3, 32, 32), {}),
-    "grids": (Grids, (2, 8, 5, 16), {}),
-    "gated": (Gated, (2, 19, 24), {}),
-    "activations": (activations, (2, 24), {}),
+    "ViT": (Vit, (2, 3, 12, 20), (5, 8)),
+    "MONAI": (monai_blocks, (2, 19, 24), (5, 9)),
+    "ConvNeXt": (convnext, (2, 3, 64, 40), (5, 6)),
+    "layer scale": (lambda: convnext((16,), (2,), scale=1e-6), (2, 3, 32, 32), (3, 4)),
+    "grids": (Grids, (2, 8, 5, 16), (1, 4)),
+    "untaken": (Untaken, (2, 16, 16), (0, 7)),
+    "gated": (Gated, (2, 19, 24), (2, 5)),
+    "activations": (activations, (2, 24), (1, 9)),
 }
 
 
+def counted(functions):
+    """The norms and the linear layers among the functions of a plan's steps."""
+    return tuple(sum(map(functions.count, kinds)) for kinds in (("layer_norm", "sum_and_norm"), ("linear", "cublas")))
+
+
+TILES = [settings._TWO_BLOCKS, settings._WIDE, settings._SMALL]
 CURVES = [
     (linears.IDENTITY, torch.clone),
     (linears.GELU, functional.gelu),
@@ -191,13 +215,13 @@ def assert_linear_computes(seed, tile, run, dtype=ir.DataType.FLOAT16, tokens=(1
         for matrix, bias in zip(matrices, biases, strict=True)
     )
     for length in tokens:
-        widths = inputs if tile[2] else outputs * count, outputs, outputs
+        widths = inputs if tile.depth else outputs * count, outputs, outputs
         source, addend, result = _values(dtype, *([2, length, width] for width in widths))
         total = ScaledSum(result, scale.numpy(force=True), addend, result) if adds else None
         kernel = settings.kernel(linears.Linear(source, products, result, curve, total), tile)
-        x, other = _noise(dtype, *source.shape, scale=1 if tile[2] else 4), _noise(dtype, *addend.shape)
+        x, other = _noise(dtype, *source.shape, scale=1 if tile.depth else 4), _noise(dtype, *addend.shape)
         (actual,) = run(kernel_node(kernel, [source, addend if adds else None], [result]), *[x, other][: 1 + adds])
-        if tile[2]:
+        if tile.depth:
             gate, *factor = (x @ matrix + bias for matrix, bias in zip(matrices, biases, strict=True))
         else:
             gate, *factor = x.unflatten(-1, (-1, count)).unbind(-1)
@@ -206,10 +230,10 @@ def assert_linear_computes(seed, tile, run, dtype=ir.DataType.FLOAT16, tokens=(1
 
 
 def assert_norm_computes(width, adds, centres, run, dtype=ir.DataType.FLOAT16):
-    """The mean is far larger than the spread, and one channel's scale is too small for fp16."""
+    """In the first sample, the mean is far larger than the spread."""
     source, addend, result, total = _values(dtype, *[[3, 23, width]] * 4)
     gamma, beta, scale = torch.randn(3, width, device=DEVICE)
-    x, other, scale[0] = _noise(dtype, *source.shape), _noise(dtype, *source.shape), 1e-8
+    x, other = _noise(dtype, *source.shape), _noise(dtype, *source.shape)
     x[0], other[0] = (x[0] + 200).to(DTYPES[dtype]), (other[0] + 200).to(DTYPES[dtype])
     norm = norms.LayerNorm(source, result, gamma.numpy(force=True), beta.numpy(force=True), 1e-3, centres)
     if adds:

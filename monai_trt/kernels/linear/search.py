@@ -10,7 +10,7 @@ from monai_trt.graph.matching import KERNEL_MARK, shape_of
 from monai_trt.kernels.choice import CUT, LayerTimer, example, is_near, size_class
 from monai_trt.kernels.layer_norm.matcher import has_a_norm
 from monai_trt.kernels.linear import settings
-from monai_trt.kernels.linear.layer import Linear
+from monai_trt.kernels.linear.layer import GELU, Linear
 from monai_trt.kernels.linear.settings import EPILOGUE, Tile
 from monai_trt.kernels.nodes import Kernel, Operator, kernel_node
 
@@ -31,11 +31,16 @@ def fastest_ways(layers: Iterable[Linear], timer: LayerTimer) -> list[Way]:
 
 
 def _kind(layer: Linear) -> tuple[Any, ...]:
-    return layer.tokens, layer.inputs, layer.columns, _fusion(layer), _is_summed_in_a_norm(layer)
+    return layer.tokens, layer.inputs, layer.columns, _fusion(layer), _has_gelu(layer), _is_summed_in_a_norm(layer)
 
 
 def _fusion(layer: Linear) -> tuple[Any, ...]:
     return layer.activation.name, len(layer.products), layer.sum is not None
+
+
+def _has_gelu(layer: Linear) -> bool:
+    """The backend's exact GELU takes far longer than a pass over memory, so it is timed with the product."""
+    return layer.activation == GELU and len(layer.products) == 1
 
 
 def _is_summed_in_a_norm(layer: Linear) -> bool:
@@ -47,7 +52,7 @@ class _Race:
         self._layer, self._timer, node = layer, timer, example(_product(layer))
         self._tokens, inputs, columns = shape_of(node.inputs[0])[0], layer.inputs, layer.columns
         self._key = size_class(node), self._tokens
-        self._backend = timer.threads.submit(timer.backend, node)
+        self._backend = timer.threads.submit(timer.backend, _with_gelu(node) if _has_gelu(layer) else node)
         # Torch keeps a workspace of 32 MB for each thread that has used cuBLAS, so it is timed on this one.
         product = timer.kernels(("cublas", self._key), partial(self._alone, settings.operator(layer), columns, False))
         self._passes = self._seconds_of_passes()
@@ -58,7 +63,8 @@ class _Race:
 
     def winner(self) -> Way:
         times = {tile: job.result() for tile, job in self._ours.items()} | {EPILOGUE: self._cublas}
-        tile, theirs = min(times, key=times.__getitem__), self._backend.result() + self._passes
+        tile = min(times, key=times.__getitem__)
+        theirs = self._backend.result() + (0 if _has_gelu(self._layer) else self._passes)
         return Way(tile, (theirs - times[tile]) * self._layer.tokens / self._tokens if theirs != times[tile] else 0)
 
     def _seconds_of_passes(self) -> float:
@@ -94,4 +100,13 @@ def _product(layer: Linear) -> ir.Node:
     weight = ir.val("weight", dtype, ir.Shape([inputs, columns]), const_value=ir.tensor(layer.interleaved().matrix))
     node = ir.node("MatMul", [source, weight], outputs=[result], metadata_props={KERNEL_MARK: "1"})
     ir.Graph([source], [result], nodes=[node], opset_imports={"": graph.opset_imports[""]})
+    return node
+
+
+def _with_gelu(node: ir.Node) -> ir.Node:
+    """Appends a GELU to an example's graph."""
+    graph, (product,) = node.graph, node.outputs
+    assert graph is not None
+    graph.append(gelu := ir.node("Gelu", [product], outputs=[ir.val("activated", product.dtype, product.shape)]))
+    graph.outputs[0] = gelu.outputs[0]
     return node

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +14,21 @@ from monai_trt.kernels.linear.layer import Linear
 from monai_trt.kernels.nodes import HALVES, MOST_VOXELS, Kernel, Operator
 from monai_trt.kernels.sizing import Launch, Shapes, Sizing, require
 
-Tile = tuple[int, int, int, int, int]  # rows, columns, depth, warps and stages
 
-_TWO_BLOCKS: Tile = (128, 128, 64, 4, 3)  # on a multiprocessor, so that one multiplies while the other stores
-_WIDE: Tile = (128, 256, 64, 8, 3)
-_SMALL: Tile = (64, 128, 64, 4, 3)
-EPILOGUE: Tile = (32, 128, 0, 4, 1)  # which multiplies nothing
+class Tile(NamedTuple):
+    """The products that a block computes at a time."""
+
+    rows: int
+    columns: int
+    depth: int  # terms of a sum at a time
+    warps: int
+    stages: int
+
+
+_TWO_BLOCKS = Tile(128, 128, 64, 4, 3)  # on a multiprocessor, so that one multiplies while the other stores
+_WIDE = Tile(128, 256, 64, 8, 3)
+_SMALL = Tile(64, 128, 64, 4, 3)
+EPILOGUE = Tile(32, 128, 0, 4, 1)  # which multiplies nothing
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,7 @@ def kernel(layer: Linear, tile: Tile) -> Kernel:
     sizing = LinearSizing(inputs if depth else products, layer.outputs, rows, -(-products // columns), warps)
     arguments = dict.fromkeys(("source", "addend", "result", "weights"), f"*{HALVES[layer.source.dtype]}")
     arguments |= dict.fromkeys(("first", "third", "fifth"), "fp32")
-    constants = {"rows": rows, "columns": columns, "depth": depth, "width": columns // count, "gates": count > 1}
+    constants = {"rows": rows, "columns": columns, "depth": depth, "gates": count > 1}
     constants |= {"is_ragged": depth > 0 and inputs % depth > 0, "adds": layer.sum is not None}
     sizes = tuple(sizing.launch([(1, sizing.inputs), ()]).sizes)
     code = triton_compiler.compiled(

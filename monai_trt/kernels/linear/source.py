@@ -24,7 +24,8 @@ def linear(
     S: tl.constexpr,
 ) -> None:
     """`weights` has the scale and the bias in fp32, and then the matrix as [column tile][step][column][term]."""
-    group, place = tl.program_id(0) // (_GROUP * N.column_tiles), tl.program_id(0) % (_GROUP * N.column_tiles)
+    tile, curve = tl.program_id(0), (first, third, fifth)
+    group, place = tile // (_GROUP * N.column_tiles), tile % (_GROUP * N.column_tiles)
     height = tl.minimum(N.row_tiles - group * _GROUP, _GROUP)
     start, column_tile = (group * _GROUP + place % height) * S.rows, place // height
     inputs, padded, steps = N.inputs // 8 * 8, N.column_tiles * S.columns, tl.cdiv(N.inputs, S.depth)
@@ -42,7 +43,10 @@ def linear(
         total = tl.dot(values, tl.load(matrix + step * (S.columns * S.depth) + right), total)
     scale = weights.to(tl.pointer_type(tl.float32))
     total += tl.load(scale + padded + column_tile * S.columns + columns)[None, :]
-    _store(total, addend, result, scale, first, third, fifth, start, column_tile, N, S)
+    # In halves, since the sums and a whole tile of the addend would not fit the registers.
+    low, high = tl.split(tl.permute(tl.reshape(total, [S.rows, 2, S.columns // 2]), [0, 2, 1]))
+    _store(low, addend, result, scale, curve, start, 2 * column_tile, N, S)
+    _store(high, addend, result, scale, curve, start, 2 * column_tile + 1, N, S)
 
 
 @triton.jit
@@ -64,7 +68,7 @@ def epilogue(
     source += start.to(tl.int64) * inputs
     total = tl.load(source + (rows * inputs + columns), (rows < N.tokens - start) & (columns < inputs)).to(tl.float32)
     _store(
-        total, addend, result, weights.to(tl.pointer_type(tl.float32)), first, third, fifth, start, column_tile, N, S
+        total, addend, result, weights.to(tl.pointer_type(tl.float32)), (first, third, fifth), start, column_tile, N, S
     )
 
 
@@ -74,9 +78,7 @@ def _store(
     addend: tl.tensor,
     result: tl.tensor,
     scale: tl.tensor,
-    first: tl.tensor,
-    third: tl.tensor,
-    fifth: tl.tensor,
+    curve: tl.tuple,
     start: tl.tensor,
     column_tile: tl.tensor,
     N: tl.tuple,
@@ -84,12 +86,12 @@ def _store(
 ) -> None:
     """result = activate(total) * factor * scale + addend"""
     if S.gates:
-        gate, factor = tl.split(tl.reshape(total, [S.rows, S.width, 2]))
-        values = _activate(gate, first, third, fifth, S) * factor
+        gate, factor = tl.split(tl.reshape(total, [S.rows, total.shape[1] // 2, 2]))
+        values = _activate(gate, curve, S) * factor
     else:
-        values = _activate(total, first, third, fifth, S)
+        values = _activate(total, curve, S)
     outputs, rows = N.outputs // 8 * 8, tl.arange(0, S.rows)[:, None]
-    columns = column_tile * S.width + tl.arange(0, S.width)
+    columns = column_tile * values.shape[1] + tl.arange(0, values.shape[1])
     corner, offsets = start.to(tl.int64) * outputs, rows * outputs + columns[None, :]
     exists = (rows < N.tokens - start) & (columns[None, :] < outputs)
     if S.adds:
@@ -98,7 +100,8 @@ def _store(
 
 
 @triton.jit
-def _activate(x: tl.tensor, first: tl.tensor, third: tl.tensor, fifth: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def _activate(x: tl.tensor, curve: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    first, third, fifth = curve
     if S.activation == "smooth":
         square, half = tl.minimum(x * x, _SATURATED), 0.5 * x
         x = half * _tanh(x * (first + square * (third + square * fifth))) + half

@@ -86,9 +86,13 @@ def _goes_to_kernels(value: ir.Value) -> bool:
 
 
 def _cost_of_cuts(group: Group, timer: LayerTimer) -> float:
-    """Each operand from the backend ends an engine and a fusion. Each from a kernel would start one without us."""
+    """Each operand from the backend ends an engine and a fusion. Each from a kernel would start one without us.
+
+    Attention counts as neither, since it gets a kernel once its neighbours have them.
+    """
     given = {origin(value) for layer in group.values() for value in _operands(layer)}
     given -= {layer.result for layer in group.values()}
+    given = {value for value in given if not is_a(value.producer(), "Attention")}
     return sum(-_ENGINE if is_from_a_kernel(each) else _ENGINE + timer.floor(0, elements(each)) for each in given)
 
 
