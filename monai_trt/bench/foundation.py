@@ -38,7 +38,8 @@ class _Attention(nn.Module):
         return self.packed(tokens).reshape(*tokens.shape[:2], 3, self.heads, -1).permute(2, 0, 3, 1, 4)
 
     def forward(self, x: Tensor) -> Tensor:
-        attended = F.scaled_dot_product_attention(*self.split(x).unbind(0))
+        queries, keys, values = self.split(x).unbind(0)
+        attended = F.scaled_dot_product_attention(queries, keys, values)
         return self.merge(attended.transpose(1, 2).reshape(x.shape))
 
 

@@ -29,7 +29,7 @@ def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
 
     def longer(node: ir.Node, inputs: list[ir.Value | None]) -> ir.Value:
         result = edit.node(node.op_type, inputs, [*shape_of(node.outputs[0])[:-1], keys + extra], **node.attributes)
-        result.dtype = node.outputs[0].dtype
+        result.type = node.outputs[0].type
         return result
 
     scores, previous, filling = longer(matmul, [query, _padded_keys(edit, key, extra)]), matmul, -np.inf
@@ -61,7 +61,7 @@ def _padded_keys(edit: Editor, key: ir.Value, extra: int) -> ir.Value:
 
 def _scoring(weights: ir.Value | None) -> list[ir.Node]:
     """A MatMul, Adds, Casts and Reshapes, and the Softmax that gives `weights`. The keys must stay last throughout."""
-    softmax, casts = private_producer(weights), []
+    softmax, casts = private_producer(weights), list[ir.Node]()
     if softmax and is_a(softmax, "Cast"):
         softmax, casts = private_producer(softmax.inputs[0]), [softmax]
     if softmax is None or not is_a(softmax, "Softmax"):

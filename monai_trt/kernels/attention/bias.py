@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -60,7 +60,7 @@ class Table:
     @cached_property
     def values(self) -> np.ndarray:
         """The slices, with their rows padded for loads of 16 bytes."""
-        total = sum((part[picks] for part, picks in zip(self.parts, self.picks, strict=True)), np.float32(0))
+        total = reduce(np.add, [part[picks] for part, picks in zip(self.parts, self.picks, strict=True)])
         dtype = np.float32 if self.is_wide else np.float16
         return np.pad(total.astype(dtype), [(0, 0), (0, 0), (0, -total.shape[2] % CHUNK)])
 

@@ -95,7 +95,7 @@ def _packing(strides: Strides, heads: int, elements: Size) -> Packing:
         is_dense = elements == product(samples, heads, tokens, size)
         if is_dense and token in (None, size) and head in (None, product(tokens, size)):
             return Packing()
-        steps = token, head or 0, strides.offset
+        steps: list[Size] = [token, head or 0, strides.offset]
         is_aligned = all(isinstance(step, int) and step % CHUNK == 0 for step in steps)  # for loads of 16 bytes
         if is_aligned and elements == product(samples, tokens, token):
             return Packing(*steps)

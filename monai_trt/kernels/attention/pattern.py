@@ -155,7 +155,7 @@ def _operands(node: ir.Node) -> tuple[Operand, Operand] | None:
         return Operand(left, tuple(range(rank))), Operand(right, tuple(range(rank)))
     if not (parts := subscripts(node)) or len(summed := set(parts[0]) - set(parts[2])) != 1:
         return None
-    (*outer, row, column), inner = parts[2], summed.pop()
+    (*outer, row, column), inner = list(parts[2]), summed.pop()
     wanted = [*outer, row, inner], [*outer, inner, column]
     if list(map(sorted, wanted)) != list(map(sorted, parts[:2])):
         return None
