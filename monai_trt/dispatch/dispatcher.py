@@ -13,11 +13,11 @@ from monai_trt.call.ranges import check_range
 from monai_trt.call.scales import Scales
 from monai_trt.call.signature import Call, read_call, read_signature
 from monai_trt.dispatch.branching import Branching
-from monai_trt.dispatch.failures import Failures, ToleranceUnreachable
+from monai_trt.dispatch.failures import ConstantInput, Failures, NotBuilt, ToleranceUnreachable
 from monai_trt.dispatch.folds import Folds
 from monai_trt.dispatch.resolver import RunnerResolver, comparison_key, cost, was_compared
-from monai_trt.dispatch.runner_cache import RunnerCache
-from monai_trt.errors import NeedsPyTorch, OptionError, ReferenceMemoryError, TrtCompileError
+from monai_trt.dispatch.runner_cache import RunnerCache, narrowest
+from monai_trt.errors import NeedsPyTorch, OptionError, ReferenceMemoryError, RunError, TrtCompileError
 from monai_trt.guards.comparisons import Comparisons
 from monai_trt.guards.eligibility import require_inference, require_no_gradients, require_plain_inputs
 from monai_trt.guards.snapshot import Changed, Inventory, Snapshot
@@ -47,7 +47,8 @@ class Answer(NamedTuple):
 class Dispatcher:
     """Holds the runners of one hooked module, and has the right one compute each call."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, may_build: Callable[[Call, Scales, Snapshot], bool]) -> None:
+        self._may_build = may_build
         self.loaded = RunnerCache(loader.options.max_engines, loader.log)
         self._loader, self._options = loader, loader.options
         self._signature = read_signature(loader.forward)
@@ -74,9 +75,9 @@ class Dispatcher:
         self.release()
         self._folds.close()
 
-    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any], checks_first: bool = False) -> Answer:
         """Computes a call in an engine, which is loaded or built if need be. Raises if it can have none."""
-        answer = self._answer_fast(args, kwargs) if self._is_warm else None
+        answer = self._answer_fast(args, kwargs) if self._is_warm and not checks_first else None
         answer = answer or _with_retries(self._answer_checked, args, kwargs)
         self._branching.require_met(answer.runner, answer.call)
         return answer
@@ -117,7 +118,7 @@ class Dispatcher:
         if snapshot is None or snapshot is not self._eligible or snapshot.weights.were_loaded_over():
             return None
         call = self._call(args, kwargs, snapshot)
-        runners = self.loaded.serving(call, snapshot)
+        runners = narrowest(self.loaded.serving(call, snapshot))
         if len(runners) != 1 or (manifest := (runner := runners[0]).plan.manifest).scales.misses:
             return None
 
@@ -144,7 +145,13 @@ class Dispatcher:
             self._raise_if_unbuildable(call, snapshot)
         scales = scales_of(call)
         runner = self._covering(call, scales, snapshot) or self._resolve(call, scales)
-        tensors = runner.compute(call)
+        try:
+            tensors = runner.compute(call)
+        except RunError:
+            if not runner.plan.manifest.conditions.is_automatic:
+                raise
+            runner = self._resolve(call, scales, failed=True)
+            tensors = runner.compute(call)
         if needs_a_second_look(runner.plan.manifest, tensors):
             runner = self._resolve(call, scales, suspect=runner)
             tensors = runner.compute(call)
@@ -181,7 +188,7 @@ class Dispatcher:
         return self._renew()
 
     def _renew(self) -> Snapshot:
-        return self._adopt(Snapshot(self._loader.module, self._assumed(), self.comparisons))
+        return self._adopt(Snapshot(self._loader.module, self._assumed(), self.comparisons, self._snapshot))
 
     def _adopt(self, snapshot: Snapshot) -> Snapshot:
         self._folds.meet({each.weights for each in snapshot.same_weights})
@@ -194,18 +201,23 @@ class Dispatcher:
         return not runner.plan.manifest.scales.beyond(scales) and was_compared(runner.plan, call, scales, snapshot)
 
     def _covering(self, call: Call, scales: Scales, snapshot: Snapshot) -> Runner | None:
-        """Returns the fastest loaded runner that is verified for these scales."""
-        runners = [each for each in self.loaded.serving(call, snapshot) if self._covers(each, call, scales, snapshot)]
+        """Returns the fastest of the narrowest loaded runners that is verified for these scales."""
+        hopeful = [
+            each for each in self.loaded.serving(call, snapshot) if not each.plan.manifest.scales.has_missed(scales)
+        ]
+        runners = [each for each in narrowest(hopeful) if self._covers(each, call, scales, snapshot)]
         if not runners:
             self._failures.raise_unreachable(call, scales, snapshot)
         return min(runners, key=lambda runner: cost(runner.plan), default=None)
 
-    def _resolve(self, call: Call, scales: Scales, suspect: Runner | None = None) -> Runner:
+    def _resolve(self, call: Call, scales: Scales, suspect: Runner | None = None, failed: bool = False) -> Runner:
+        """With `failed`, an automatic range could not run the call, so it gets a plan of its own."""
+        may_build = self._may_build(call, scales, self._snapshot or self._current())
         with self._slow:
             snapshot = self._current()
             if snapshot.training != call.spec.training:
                 raise Changed
-            if not suspect and (runner := self._covering(call, scales, snapshot)):  # made while we waited
+            if not (suspect or failed) and (runner := self._covering(call, scales, snapshot)):  # made while we waited
                 return runner
             if not self.loaded.serving(call, snapshot):
                 self._raise_if_unbuildable(call, snapshot)
@@ -214,7 +226,11 @@ class Dispatcher:
                 resolver = partial(
                     RunnerResolver, self._loader, self.loaded, self.comparisons, snapshot, call=call, scales=scales
                 )
-                runner = self._made(call, snapshot, lambda whole: resolver(whole).runner(suspect))
+                runner = self._made(
+                    call, snapshot, lambda whole: resolver(whole, may_build=may_build).runner(suspect, failed)
+                )
+            except NotBuilt:
+                raise ConstantInput(call, self._current()) from None
             except ToleranceUnreachable as unreachable:
                 self._failures.note_unreachable(unreachable, call, self._current())
                 raise
@@ -241,13 +257,14 @@ class Dispatcher:
     def _raise_if_unbuildable(self, call: Call, snapshot: Snapshot) -> None:
         """Raises for a call that cannot get a plan."""
         if not self._options.is_part:  # whose first axis need not be the batch
-            siblings = [plan.manifest for plan in self._plans() if plan.spec == call.spec]
-            check_range(call, self._options, {name for sibling in siblings for name in sibling.conditions.batched()})
+            siblings = [plan.manifest.conditions for plan in self._plans() if plan.spec == call.spec]
+            batched = {name for each in siblings if not each.is_automatic for name in each.batched()}
+            check_range(call, self._options, batched)
         self._failures.raise_known(call, snapshot)
         self._loader.backend(call.spec)  # if there is none, the parts would have none either
 
     def _made(self, call: Call, snapshot: Snapshot, make: Callable[[Inventory], Made]) -> Made:
-        inventory = Inventory(self._loader.module)
+        inventory = Inventory(self._loader.module, snapshot)
         try:
             return make(inventory)
         except (OptionError, ReferenceMemoryError, ToleranceUnreachable):

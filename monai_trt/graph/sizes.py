@@ -2,33 +2,23 @@
 
 import json
 import math
-import operator
 import re
 from functools import lru_cache
+from types import CodeType
 
 import onnx_ir as ir
 import sympy
 
+from monai_trt.call.conditions import OPERATORS
 from monai_trt.options import Profile, Shape
 
 _SYMBOLS = "monai_trt.symbols"
 _ARITHMETIC = re.compile(r"([\w ()+*/%,-]|\.\d)+")  # with no attribute, string or index, so that nothing else can run
-_FUNCTIONS = {  # of torch's formulas
-    "Max": max,
-    "Min": min,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
-    "CleanDiv": operator.floordiv,
-    "IntTrueDiv": operator.truediv,
-    "FloatTrueDiv": operator.truediv,
-    "ToFloat": float,
-    "TruncToInt": math.trunc,
-    "FloorToInt": math.floor,
-    "CeilToInt": math.ceil,
+_NAMES = OPERATORS | {
     "floor": math.floor,
     "ceiling": math.ceil,
     "__builtins__": {},
-}
+}  # torch spells sizes as Python does
 
 
 def note_ranges(graph: ir.Graph, profiles: tuple[Profile, ...]) -> None:
@@ -87,17 +77,23 @@ def profiles_of_part(part: ir.Model, whole: ir.Model, profiles: tuple[Profile, .
 @lru_cache(4096)
 def _corners(axes: tuple[int | str, ...], noted: str) -> tuple[Shape, ...]:
     try:
-        return tuple(
-            tuple(axis if isinstance(axis, int) else _evaluated(axis, symbols) for axis in axes)
-            for symbols in json.loads(noted) or [{}] * 3
-        )
-    except (ArithmeticError, NameError, SyntaxError, TypeError):
+        return tuple(tuple(size_of(axis, symbols) for axis in axes) for symbols in json.loads(noted) or [{}] * 3)
+    except ValueError:
         return ()
 
 
-def _evaluated(formula: str, symbols: dict[str, int]) -> int:
-    if formula in symbols:
-        return symbols[formula]
+def size_of(formula: int | str, symbols: dict[str, int]) -> int:
+    """Returns a formula's value. Raises ValueError if it has none for these symbols."""
+    if isinstance(formula, int) or formula in symbols:
+        return formula if isinstance(formula, int) else symbols[formula]
+    try:
+        return int(eval(_compiled(formula), _NAMES, symbols))
+    except (ArithmeticError, NameError, SyntaxError, TypeError) as error:
+        raise ValueError(f"{formula} is unknown") from error
+
+
+@lru_cache(4096)
+def _compiled(formula: str) -> CodeType:
     if not _ARITHMETIC.fullmatch(formula):
-        raise NameError(formula)
-    return int(eval(formula, _FUNCTIONS, symbols))
+        raise SyntaxError(formula)
+    return compile(formula, "<size>", "eval")

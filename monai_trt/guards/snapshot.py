@@ -32,10 +32,22 @@ class Changed(Exception):
 class Snapshot:
     """Watches what the plans with these assumptions depend on. `holding` has the assumptions that are true."""
 
-    def __init__(self, module: nn.Module, assumed: Collection[Assumptions], comparisons: Comparisons) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        assumed: Collection[Assumptions],
+        comparisons: Comparisons,
+        earlier: "Snapshot | None" = None,
+    ) -> None:
+        """The walks of an `earlier` snapshot are used again where they still hold."""
         self.assumed, self._comparisons = frozenset(assumed), comparisons
-        wanted = {each.reads for each in assumed} or {Reads()}
-        self.views = {reads: Contents(module, reads, unwatched=comparisons.unwatched) for reads in wanted}
+        wanted, unwatched = {each.reads for each in assumed} or {Reads()}, comparisons.unwatched
+        walks = earlier.walks if earlier else {}
+        self.views = {
+            reads: _still_good(walks.get(reads), unwatched) or Contents(module, reads, unwatched=unwatched)
+            for reads in wanted
+        }
+        self.walks: dict[Reads, Contents] = dict(self.views)  # to which an inventory adds its own
         self._registered = list(registered(module).values())
         tensors = {id(each): each for view in self.views.values() for each in view.tensors.values()}.values()
         self.tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
@@ -61,11 +73,11 @@ class Snapshot:
 
     def _find_what_holds(self) -> None:
         views = self.views if self.assumed else {}
-        weights = self.weights.digest(self._registered if views else ())
+        weights = {reads: self.weights.digest(view.counted(self._registered)) for reads, view in views.items()}
         digests = {reads: _digests(view, self.weights, self._registered) for reads, view in views.items()}
         filled = {reads: digests[reads].pop(FILLED, None) for reads in views}
         self.compared = {reads: self._comparisons.compared_in(view, filled[reads]) for reads, view in views.items()}
-        self.same_weights = {each for each in self.assumed if each.weights == weights}
+        self.same_weights = {each for each in self.assumed if each.weights == weights[each.reads]}
         self.holding = {each for each in self.same_weights if each.sources == digests[each.reads]}
 
     def is_current(self) -> bool:
@@ -84,9 +96,12 @@ class Snapshot:
 class Inventory:
     """All that a module holds as a slow step begins. What forward() reads is known only once there is a plan."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, snapshot: Snapshot | None = None) -> None:
+        """It shares its walks with the `snapshot`, since each takes a tenth of a second in a large network."""
         self.module, self.contents = module, Contents(module)
+        self._walks = snapshot.walks if snapshot else {}
         self._registered = registered(module)
+        self._views: dict[Reads, Contents] = {}
         self._sources: dict[Reads, dict[str, str]] = {}
         self.weights = Weights([*self.contents.tensors.values(), *self._registered.values()])
 
@@ -104,13 +119,24 @@ class Inventory:
         """Digests of all that was read but those values. What the attributes in `caches` hold counts too."""
         reads = replace(reads, written=reads.written - self.paths_of(caches))
         if reads not in self._sources:
-            view = Contents(self.module, reads, self.contents.held)
-            self._sources[reads] = _digests(view, self.weights, self._registered.values())
+            self._sources[reads] = _digests(self._walk(reads), self.weights, self._registered.values())
         return {source: digest for source, digest in self._sources[reads].items() if source != FILLED}
+
+    def _walk(self, reads: Reads) -> Contents:
+        """Returns the module as it was. Only while it still is so does that equal a snapshot's walk."""
+        if reads not in self._views:
+            shared = _still_good(self._walks.get(reads), frozenset())
+            is_same = shared and self.contents.watch.is_current()
+            self._views[reads] = shared if shared and is_same else Contents(self.module, reads, self.contents.held)
+            if is_same or self.contents.watch.is_current():
+                self._walks[reads] = self._views[reads]
+        return self._views[reads]
 
     def assumptions(self, reads: Reads) -> Assumptions:
         """Returns the assumptions of a plan with these reads that is right now."""
-        return Assumptions(reads, self.sources(reads), self.values)
+        return Assumptions(
+            reads, self.sources(reads), self.weights.digest(self._walk(reads).counted(self._registered.values()))
+        )
 
     def differences(self, manifest: Manifest) -> list[str]:
         """The sources that are not as the trace of this plan found them."""
@@ -120,6 +146,7 @@ class Inventory:
                 with suppress(Exception):  # forward() would import it too
                     importlib.import_module(name)
             self._sources.clear()
+            self._views.clear()
             now = self.sources(manifest.reads, manifest.caches)
         return [source for source in manifest.sources | now if now.get(source) != manifest.sources.get(source)]
 
@@ -129,11 +156,7 @@ class Inventory:
 
     def paths_of(self, attributes: Iterable[str]) -> frozenset[str]:
         """Returns the paths of attributes, from their dotted names."""
-        return frozenset(self._view.path_of(*owner_of(self.module, name)) for name in attributes)
-
-    @cached_property
-    def _view(self) -> Contents:
-        return Contents(self.module, Reads(), self.contents.held)
+        return frozenset(self._walk(Reads()).path_of(*owner_of(self.module, name)) for name in attributes)
 
     def frozen_replica(self) -> nn.Module:
         """Returns a replica with copies of the weights as they were. Raises Changed if they differ by now."""
@@ -151,6 +174,10 @@ class Inventory:
         if Weights(copies).digest(copies) != self.weights.digest(originals):
             raise Changed
         return replica
+
+
+def _still_good(view: Contents | None, unwatched: frozenset[str]) -> Contents | None:
+    return view if view and view.unwatched == unwatched and view.is_current() else None
 
 
 def _digests(view: Contents, weights: Weights, left_out: Iterable[torch.Tensor]) -> dict[str, str]:

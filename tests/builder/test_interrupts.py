@@ -16,9 +16,9 @@ import torch
 from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from monai_trt.builder.exclusive import exclusive
 from monai_trt.model.eager import is_bypassed
 from monai_trt.process import interrupts
+from monai_trt.process.exclusive import exclusive
 from monai_trt.torch_internals import Internal, is_transformed
 from tests.builder.moments import at_each_moment
 from tests.helpers import Net, check, rand, record
@@ -72,7 +72,7 @@ def test_an_export_stops_at_its_next_step(hook, monkeypatch, step):
 
     monkeypatch.setattr(*step, interrupted)
     with pytest.raises(KeyboardInterrupt):
-        hook(Net())(rand())
+        hook(Net(lambda self, x: self.linear(x).cumsum(0)))(rand())  # which torch traces a second time
     assert events == ["held back"]
 
 

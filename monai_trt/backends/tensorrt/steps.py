@@ -60,6 +60,7 @@ def build_steps(
 
     # Classic TensorRT times its tactics as it builds, so it builds one engine at a time.
     jobs = {link: threads.submit(step, link) for link in links if IS_RTX or isinstance(link, ir.Node)}
+    log.results("Building steps", list(jobs.values()))
     steps = [jobs[link].result() if link in jobs else step(link) for link in links]
     return chain.serialised([str(value.name) for value in model.graph.outputs], steps, channels_last)
 

@@ -33,7 +33,7 @@ def place(model: ir.Model, families: tuple[KernelFamily, ...], timer: LayerTimer
     search, threads = partial(fastest_way, families=families, timer=timer), timer.threads
     likely = [(_kind(*layer), layer) for layer in _likely_offers(found)]
     searches = {kind: threads.submit(search, *layer) for kind, layer in dict(likely).items()}
-    ways = {kind: each.result() for kind, each in searches.items()}
+    ways = dict(zip(searches, log.results("Timing kernels", list(searches.values())), strict=True))
     chosen = [_applied(way, offers) for kind, (_, offers) in likely if isinstance(way := ways[kind], Variant)]
     list(threads.map(lambda pair: _compiles(pair[0], pair[1], log), chosen))  # side by side
 
