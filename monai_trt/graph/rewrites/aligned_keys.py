@@ -61,9 +61,9 @@ def _padded_keys(edit: Editor, key: ir.Value, extra: int) -> ir.Value:
 
 def _scoring(weights: ir.Value | None) -> list[ir.Node]:
     """A MatMul, Adds, Casts and Reshapes, and the Softmax that gives `weights`. The keys must stay last throughout."""
-    softmax, casts = private_producer(weights), list[ir.Node]()
-    if softmax and is_a(softmax, "Cast"):
-        softmax, casts = private_producer(softmax.inputs[0]), [softmax]
+    last = private_producer(weights)
+    casts = [last] if last and is_a(last, "Cast") else []
+    softmax = private_producer(casts[0].inputs[0]) if casts else last
     if softmax is None or not is_a(softmax, "Softmax"):
         return []
     shape = shape_of(weights)
