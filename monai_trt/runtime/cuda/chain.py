@@ -58,7 +58,7 @@ class Chain:
             for name in (name for name in step.outputs if name not in self.outputs and name not in self._owners):
                 size = math.prod(known[name]) * self.dtypes[name].itemsize
                 buffers[name] = Buffer(size, index, last_reader.get(name, index))
-        offsets, size = arrange(list(buffers.values()))
+        offsets, size = arrange(*buffers.values())
         self._offsets.update(zip(buffers, offsets, strict=True))
         self._offsets.update((view, self._offsets[name]) for view, name in self._owners.items() if name in buffers)
         known |= {name: (s[0], *s[2:], s[1]) for name, s in known.items() if name in self._channels_last}
