@@ -132,12 +132,27 @@ class _Lowering:
             node.replace_input_with(index, self._cast(value, FLOAT if widened else dtype, node))
         if widened:
             return self._narrow_result(node)
+        if self._adds_a_layer_scale(node, activations):
+            return self._narrow_result(node)
         for output in node.outputs:
             if floats and output.dtype in _TORCH:
                 output.type = ir.TensorType(dtype)
             if not activations and node.op_type in _FOLLOWERS | {"ConstantOfShape"}:
                 fill = node.attributes.get_tensor("value") if not floats else None
                 self.adaptable[output] = in_range and (fill is None or self._fits(fill))
+
+    def _adds_a_layer_scale(self, node: ir.Node, terms: list[ir.Value]) -> bool:
+        """Whether a low value is added to another whose channels were scaled in fp32, by as little as 1e-6.
+
+        That sum fits the low precision as its first term did, and in fp32 it would widen all later sums and norms.
+        """
+        if not is_a(node, "Add") or self.low == FLOAT or {term.dtype for term in terms} != {self.low, FLOAT}:
+            return False
+        product = next(term for term in terms if term.dtype == FLOAT).producer()
+        factors = list(filter(None, product.inputs)) if product and is_a(product, "Mul") else []
+        scales = [tensor for tensor in map(constant, factors) if tensor is not None and tensor.size > 1]
+        widens = any(cast in factors and value.dtype == self.low for (value, _), cast in self.casts.items())
+        return widens and any(float(_as_torch(scale).abs().max()) < 1 for scale in scales)
 
     def _narrow_result(self, node: ir.Node) -> None:
         result = node.outputs[0]

@@ -58,7 +58,7 @@ class GpuLayerTimer:
             build = partial(build_engine, model, self.precision, (), {}, Log(None, "timing"))
             return self._seconds(build, list(model.graph.inputs))
 
-        return self._remembered(("backend", outline(node)), measure)
+        return self._remembered(("backend", *map(outline, node.graph or ())), measure)
 
     def floor(self, operations: float, elements: float) -> float:
         return max(operations * self._units[0], elements * self._units[1])

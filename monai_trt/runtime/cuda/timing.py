@@ -1,7 +1,7 @@
 """How long a step takes on the GPU, and how fast the GPU can be at best."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -15,7 +15,7 @@ _SIDE = 4096  # of a matrix whose product keeps any GPU busy
 
 def step_seconds(step: Step, shapes: list[Shape], device: torch.device) -> float:
     """Returns the time of one run on random values, since zeros run faster."""
-    generator, stream = torch.Generator(device).manual_seed(0), torch.cuda.Stream(device)
+    generator, stream = torch.Generator(device).manual_seed(0), _stream(device)
     torch.cuda.current_stream(device).synchronize()
     with torch.cuda.stream(stream):
         results, scratch_bytes = step.configure(0, shapes, stream.cuda_stream)
@@ -32,6 +32,12 @@ def step_seconds(step: Step, shapes: list[Shape], device: torch.device) -> float
     del tensors, scratch
     torch.cuda.empty_cache()  # no other stream could use this one's memory
     return seconds
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """Torch keeps a workspace of 32 MB for each stream on which cuBLAS has run."""
+    return torch.cuda.Stream(device)
 
 
 def unit_seconds(device: torch.device) -> list[float]:
