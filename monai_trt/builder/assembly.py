@@ -11,6 +11,7 @@ from monai_trt.errors import BuildError
 from monai_trt.graph import onnx_file
 from monai_trt.graph.partition import Part, extract, partition, split_hoisted
 from monai_trt.graph.precision import lowered
+from monai_trt.graph.samples import separates_samples
 from monai_trt.graph.sizes import profiles_of_part
 from monai_trt.graph.torch_operator import DOMAIN, is_step
 from monai_trt.options import Options, Profile
@@ -48,6 +49,7 @@ def assemble(candidate: Candidate, call: Call, backend: Backend, options: Option
         hoisted=tuple(hoisted) if once else (),
         decisions=export.decisions,
         notes=export.notes,
+        separates_samples=separates_samples(candidate.model.graph),
         checks=[check._asdict() for check in candidate.checks],
     )
     data = serialised(_names(model.graph.outputs), once[0] if once else [], each_call)

@@ -5,15 +5,13 @@ cause no repair, and no build but a first. Where no engine passes on them, they 
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 import torch
 
-from monai_trt.builder.agreement import relative_error
 from monai_trt.builder.loader import Loader
-from monai_trt.builder.reference import TOLERANCES
 from monai_trt.call.scales import Scales
 from monai_trt.call.signature import Call
 from monai_trt.dispatch.dispatcher import Answer, Dispatcher
@@ -33,7 +31,6 @@ class ConstantWindows:
         self._loader = loader
         self._follows_air = False  # then the next call is likely air too, and no engine should start on it
         self._missed: dict[Hashable, WeakSet[Engine]] = {}  # for each kind of call that has found no engine
-        self._are_separate: WeakKeyDictionary[Engine, dict[Hashable, bool]] = WeakKeyDictionary()
         self._ordinary: set[Hashable] = set()  # the kinds of batches whose windows cannot be answered apart
 
     def clear(self) -> None:
@@ -84,49 +81,16 @@ class ConstantWindows:
         varied = windows.index(False)
         others = _with_windows(call, [varied if is_constant else index for index, is_constant in enumerate(windows)])
         _, runner, tensors, snapshot = self.dispatcher.answer(*others.arguments(others.given))
-        outputs = tensors[: len(runner.plan.manifest.outputs)]
-        if has_effects(runner.plan.manifest) or any(output.shape[:1] != (len(windows),) for output in outputs):
+        manifest = runner.plan.manifest
+        outputs = tensors[: len(manifest.outputs)]
+        is_by_window = manifest.separates_samples and all(output.shape[:1] == (len(windows),) for output in outputs)
+        if has_effects(manifest) or not is_by_window:
             return None
-
-        def fill_in(results: list[torch.Tensor]) -> None:
-            for index in (index for index, is_constant in enumerate(windows) if is_constant):
-                alike = _with_windows(call, [index] * len(windows), is_plain=True)
-                for result, kept in zip(
-                    results, self._kept.tensors(alike, snapshot, runner.plan.manifest), strict=True
-                ):
-                    result[index] = kept[index]
-
-        verdicts = self._are_separate.setdefault(runner.engine, {})
-        if (key := call.shapes) not in verdicts:
-            verdicts[key] = self._meets_apart(call, others, fill_in) and self._ignores_extremes(others, windows)
-        if not verdicts[key]:
-            return None
-        fill_in(outputs)
+        for index in (index for index, is_constant in enumerate(windows) if is_constant):
+            alike = _with_windows(call, [index] * len(windows), is_plain=True)
+            for output, kept in zip(outputs, self._kept.tensors(alike, snapshot, manifest), strict=True):
+                output[index] = kept[index]
         return Answer(call, runner, tensors, snapshot)
-
-    def _meets_apart(self, call: Call, others: Call, fill_in: Callable[[list[torch.Tensor]], None]) -> bool:
-        """Whether PyTorch itself answers a window the same beside any others, unlike with a batch's statistics."""
-        apart = [tensor.clone() for tensor in self._kept.computed(others)]
-        fill_in(apart)
-        pairs = zip(apart, self._kept.computed(call), strict=True)
-        return all(
-            ours.shape == whole.shape and relative_error(ours, whole) <= TOLERANCES["fp32"] for ours, whole in pairs
-        )
-
-    def _ignores_extremes(self, others: Call, windows: list[bool]) -> bool:
-        """Whether a faint window gets the same answer beside stronger ones as beside its copies.
-
-        With `x - x.min()` it does not, which the call itself hides if its other windows hold some air too.
-        """
-        assert others.lead is not None
-        images, place = others.leaves[others.lead], windows.index(True)
-        beside = images.clone()
-        beside[place] = images[place] / 2 + images[place].float().mean() / 2
-        results = (
-            self._kept.computed(others.with_leaves([batch if leaf is images else leaf for leaf in others.leaves]))
-            for batch in (beside, beside[[place] * len(windows)])
-        )
-        return all(relative_error(a[place], b[place]) <= TOLERANCES["fp32"] for a, b in zip(*results, strict=True))
 
 
 def _constant_windows(call: Call) -> list[bool]:

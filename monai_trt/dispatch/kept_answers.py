@@ -54,11 +54,7 @@ class KeptAnswers:
 
     def tensors(self, call: Call, snapshot: Snapshot, manifest: Manifest) -> list[torch.Tensor]:
         """As `answer`, but returns the result's tensors, which must not be written."""
-        return entry.tensors if (entry := self._entry(call, snapshot, manifest)) else self.computed(call)
-
-    def computed(self, call: Call) -> list[torch.Tensor]:
-        """Returns the plain tensors of a new run's result, and keeps nothing."""
-        return [tensor.as_subclass(torch.Tensor) for tensor in _flat(self._run(call))[1]]
+        return entry.tensors if (entry := self._entry(call, snapshot, manifest)) else _flat(self._run(call))[1]
 
     def _entry(self, call: Call, snapshot: Snapshot, manifest: Manifest | None) -> _Entry | None:
         """Returns the kept answer, which it computes if need be, or None if a call like this can have none."""

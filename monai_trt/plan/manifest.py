@@ -51,6 +51,7 @@ class Manifest:
     gives_non_finite: bool = False  # verification saw it do so where PyTorch does too
     decisions: tuple[str, ...] = ()  # the sites whose operands are further outputs of the engine
     checks: Sequence[dict[str, Any]] = ()  # the bounds that its inputs and further outputs must keep, as indices do
+    separates_samples: bool = False  # its graph proves that no sample's result depends on another
     reads: Reads = field(default_factory=Reads)
     notes: tree.Branch = _NO_NOTES  # the attributes that each call assigns, by their dotted names
     caches: tuple[str, ...] = ()  # those that only a first call fills

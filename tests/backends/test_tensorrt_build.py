@@ -28,7 +28,8 @@ from monai_trt.backends.tensorrt.context import Context
 from monai_trt.backends.tensorrt.library import LOG as TENSORRT_LOG
 from monai_trt.backends.tensorrt.library import trt
 from monai_trt.backends.tensorrt.limits import check_convolution_sizes
-from monai_trt.backends.tensorrt.steps import build_steps, for_tensorrt
+from monai_trt.backends.tensorrt.steps import build_steps
+from monai_trt.backends.tensorrt.workarounds import for_tensorrt
 
 LOG = Log(None, "net")
 

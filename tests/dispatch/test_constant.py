@@ -50,7 +50,7 @@ def test_a_ct_needs_one_build_and_no_warning(hook, monkeypatch, caplog, runs, le
         status = record(each)
         assert (status.builds, status.fallback_calls, status.precision) == (builds, 0, "tf32")
         assert (status.engine_calls, status.constant_calls) == {1: (10, 22), 4: (3, 5)}[batch]
-        assert len(runs) <= {1: 2, 4: 6}[batch]
+        assert len(runs) <= {1: 1, 4: 1}[batch]
     assert not warnings_in(caplog)
 
 

@@ -67,7 +67,7 @@ def test_they_give_pytorchs_results(hook, formulas):
 def test_tensorrt_builds_all_that_is_left_to_it():
     pytest.importorskip("tensorrt_rtx", reason="needs TensorRT-RTX")
     from monai_trt.backends.tensorrt.build import build_engine, building
-    from monai_trt.backends.tensorrt.steps import for_tensorrt
+    from monai_trt.backends.tensorrt.workarounds import for_tensorrt
 
     graph, _ = export(Formulas(SPELLED_OUT | STEPPED), {name: rand(2, 4, 4, 6, 8) for name in "xy"}, "fp16")
     parts = [part for part in partition(graph.model, is_step) if isinstance(part, ir.Model)]

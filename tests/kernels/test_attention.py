@@ -29,8 +29,8 @@ from tests.kernels.test_partition import built
 
 pytest.importorskip("tensorrt_rtx", reason="needs TensorRT-RTX")
 
-from monai_trt.backends.tensorrt.steps import for_tensorrt
 from monai_trt.backends.tensorrt.timer import GpuLayerTimer
+from monai_trt.backends.tensorrt.workarounds import for_tensorrt
 
 ON_A_CPU = [name for name in CASES if name != "long"]  # the interpreter has no bf16
 

@@ -14,7 +14,7 @@ from tests.kernels.cases import Lottery, small_kernels  # noqa: F401
 from tests.kernels.imitation import imitated
 from tests.kernels.test_partition import built, fused  # which skips these tests without TensorRT-RTX
 
-from monai_trt.backends.tensorrt.steps import for_tensorrt  # isort: skip
+from monai_trt.backends.tensorrt.workarounds import for_tensorrt  # isort: skip
 from monai_trt.kernels.partition.cutting import cut_at_kernels
 from monai_trt.kernels.partition.layout import drop_outer_transposes
 from monai_trt.runtime.cuda import chain

@@ -15,7 +15,8 @@ import torch
 from monai_trt.backends.tensorrt.build import build_engine
 from monai_trt.backends.tensorrt.context import RuntimeCache
 from monai_trt.backends.tensorrt.library import IS_RTX
-from monai_trt.backends.tensorrt.steps import for_tensorrt, load_step
+from monai_trt.backends.tensorrt.steps import load_step
+from monai_trt.backends.tensorrt.workarounds import for_tensorrt
 from monai_trt.cache import memos
 from monai_trt.errors import BuildError, RunError
 from monai_trt.graph.matching import is_a, shape_of

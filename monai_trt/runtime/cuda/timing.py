@@ -10,6 +10,7 @@ from monai_trt.runtime.cuda.step import Step
 
 _RUNS, _ENOUGH_MS = 7, 60
 _FILLER_BYTES = 2**28  # more than any GPU's cache
+_MOST_FILLS = 54
 _SIDE = 4096  # of a matrix whose product keeps any GPU busy
 
 
@@ -53,12 +54,16 @@ def _least_seconds(work: Callable[[], object], device: torch.device) -> float:
     """Returns the least of a few times, since other processes may take turns on the GPU."""
     filler = torch.empty(_FILLER_BYTES, dtype=torch.uint8, device=device)
     times: list[float] = []
+    fills = 2
     while len(times) < 2 or (len(times) < _RUNS and sum(times[1:]) < _ENOUGH_MS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        filler.zero_().zero_()  # empties the cache, and keeps the GPU busy while the work is launched
+        for _ in range(fills):  # empties the cache, and keeps the GPU busy while the work is launched
+            filler.zero_()
         start.record()
         work()
         end.record()
+        if times and start.query():  # the GPU has waited for the host, so this time is too long
+            fills = min(3 * fills, _MOST_FILLS)
         end.synchronize()
         times.append(start.elapsed_time(end))
     return min(times) / 1000
