@@ -14,17 +14,20 @@
     doubling              linear and nearest upsampling by two, after another kernel       from sm_80  NVRTC
     pooling               maxima and averages of up to 64 voxels, after another kernel     from sm_80  NVRTC
     conversion            casts and changes of layout at a chain's edges                   from sm_80  NVRTC
-    attention             unmasked fp16, with heads of 32 or 64                            from sm_80  Triton
+    attention/flash       heads of up to 256 in multiples of 8, with a bias, a mask,       from sm_80  Triton
+                          a causal order or SAM's relative positions
+    attention/attend      fp16 with no bias, heads of 32 or 64, and 1,024 keys or more     from sm_80  Triton
+    attention/libraries   cuDNN's and torch's flash kernel, with no bias                   from sm_80  none
 
-All sum in fp32, and take the batch and the sizes at run time. Usual batches over 1,024 and graphs with control flow get
-no kernels.
-A variant that does not compile is left out, and without NVRTC all are. A GPU that Triton's assembler does not know gets
-sm_80's PTX, which the driver compiles.
+Ours sum in fp32, and take the batch and the sizes at run time. Usual batches over 1,024 and graphs with control flow
+get no kernels. A variant that does not compile is left out, and without NVRTC all are. A GPU that Triton's assembler
+does not know gets sm_80's PTX, which the driver compiles. Attention stays in TensorRT if heads share their keys, if
+values are wider than keys, or if its scores are scaled after a bias or by anything but one number.
 
 Kernels are chosen by timing, on the GPU at hand:
 
 1. Layers that would not repay compiling stay in TensorRT: a convolution below 4e6 operations, all convolutions of a
-   graph below 1e9, and attention below 2**27 scores.
+   graph below 1e9, and attention below 2**23 scores, or 2**27 in its graph, unless it lies between two kernels.
 2. A layer's variants are timed in turn, until one comes near the limit that the GPU's arithmetic and memory set, little
    of the graph's time is left to gain, or the likeliest of a more general kernel is far behind. Layers of one class of
    sizes share those times, also across networks.
