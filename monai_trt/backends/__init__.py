@@ -33,8 +33,8 @@ class Backend(Protocol):
     def environment(self) -> dict[str, str]:
         """Returns the versions and hardware that a plan is tied to."""
 
-    def preparing(self, precision: str, elements: int) -> AbstractContextManager[object]:
-        """A context around the export and build for inputs of this size, which may start slow work ahead."""
+    def preparing(self, precision: str | None, elements: int) -> AbstractContextManager[object]:
+        """A context that may start slow work ahead: a comparison on so many elements, and a build in `precision`."""
 
     def build(
         self, model: ir.Model, precision: str, profiles: tuple[Profile, ...], build_args: dict[str, Any], log: Log

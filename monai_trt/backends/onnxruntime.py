@@ -53,7 +53,7 @@ class OnnxRuntime:
     def environment(self) -> dict[str, str]:
         return {"onnxruntime": ort.__version__}
 
-    def preparing(self, precision: str, elements: int) -> nullcontext[None]:
+    def preparing(self, precision: str | None, elements: int) -> nullcontext[None]:
         return nullcontext()
 
     def build(

@@ -144,10 +144,11 @@ class Loader:
         self._note_load(plan)
         return plan
 
-    def try_to_load(self, plan: Plan) -> Runner | None:
+    def try_to_load(self, plan: Plan, call: Call) -> Runner | None:
         """Returns the runner of a stored plan, or None if it does not load here."""
         try:
-            runner = self.load(plan)
+            with self.backend(call.spec).preparing(None, call.elements * self.options.verify):
+                runner = self.load(plan)
         except (BuildError, RunError) as error:
             self.log.info(f"{plan.data!s} does not load here: {error}")
             return None
@@ -262,7 +263,7 @@ class Loader:
             replica, self.module, self._eager(replica, call), self.options, backend, self.log, widening=wider
         )
         try:
-            with bypass_hooks(), backend.preparing(builder.eager.precision, sum(map(math.prod, call.shapes))):
+            with bypass_hooks(), backend.preparing(builder.eager.precision, call.elements):
                 return BuildJob(builder, inventory, self._environment(call)).make(call, kept, miss)
         except ExportError as error:
             if not (getattr(self.module, "training", False) and torch.is_grad_enabled()):

@@ -2,6 +2,7 @@
 
 import inspect
 import keyword
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -91,6 +92,11 @@ class Call:
         """The leaf that is most likely the image: the first tensor of the highest rank."""
         ranks = [len(shape) for shape in self.shapes]
         return ranks.index(max(ranks)) if any(ranks) else None
+
+    @property
+    def elements(self) -> int:
+        """The number of values in all inputs."""
+        return sum(map(math.prod, self.shapes))
 
     def positions(self, names: Collection[str]) -> list[int]:
         """The leaves that are named, or that lie in a named argument."""

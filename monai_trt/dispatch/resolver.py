@@ -81,7 +81,7 @@ class RunnerResolver:
         ):
             if plan.manifest.scales.has_missed(self.scales):
                 causes = self._beyond(plan)
-            elif runner := loaded.get(plan) or self.loader.try_to_load(plan):
+            elif runner := loaded.get(plan) or self.loader.try_to_load(plan, self.call):
                 try:
                     if runner is not suspect and not self._beyond(plan):
                         self._compare(runner)

@@ -85,11 +85,11 @@ class TensorRT:
         }
 
     @contextmanager
-    def preparing(self, precision: str, elements: int) -> Iterator[None]:
+    def preparing(self, precision: str | None, elements: int) -> Iterator[None]:
         with triton_pool.workers.open(), workers(self._device) as threads:
             if elements >= _LEAST_FOR_A_HEAD_START and self._device.type == "cuda":
                 threads.submit(_load_libraries, self._device)
-                if self._wants_kernels(precision):
+                if precision and self._wants_kernels(precision):
                     triton_pool.workers.start()
             yield
 
