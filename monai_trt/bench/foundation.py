@@ -90,7 +90,7 @@ class _Block(nn.Module):
         return (tokens + self.mlp(tokens)).reshape(x.shape)
 
 
-class ViT(nn.Module):
+class VisionTransformer(nn.Module):
     """A vision transformer that classifies square images of `size` pixels. The defaults give ViT-L/16."""
 
     def __init__(self, size: int = 224, width: int = 1024, depth: int = 24, heads: int = 16) -> None:
@@ -127,7 +127,7 @@ class SamEncoder(nn.Module):
         return self.neck(self.blocks(self.patches(x).permute(0, 2, 3, 1) + self.positions).permute(0, 3, 1, 2))
 
 
-class _ConvNeXtBlock(nn.Module):
+class _DepthwiseBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.depthwise = nn.Conv2d(width, width, 7, padding=3, groups=width)
@@ -139,7 +139,7 @@ class _ConvNeXtBlock(nn.Module):
         return mixed * self.scale.reshape(1, -1, 1, 1) + x
 
 
-class ConvNeXt(nn.Module):
+class ConvNeXtClassifier(nn.Module):
     """A ConvNeXt that classifies images. Each stage has twice the last one's channels. The defaults give ConvNeXt-B."""
 
     def __init__(self, width: int = 128, depths: tuple[int, ...] = (3, 3, 27, 3)) -> None:
@@ -149,7 +149,7 @@ class ConvNeXt(nn.Module):
             if stage:
                 layers += [_ChannelNorm(width, 1e-6), nn.Conv2d(width, 2 * width, 2, 2)]
                 width *= 2
-            layers += [_ConvNeXtBlock(width) for _ in range(depth)]
+            layers += [_DepthwiseBlock(width) for _ in range(depth)]
         head = nn.AdaptiveAvgPool2d(1), _ChannelNorm(width, 1e-6), nn.Flatten(), nn.Linear(width, 1000)
         self.layers = nn.Sequential(*layers, *head)
 

@@ -9,7 +9,7 @@ import torch
 from monai.networks import nets
 from torch import nn
 
-from monai_trt.bench.foundation import ConvNeXt, SamEncoder, ViT
+from monai_trt.bench.foundation import ConvNeXtClassifier, SamEncoder, VisionTransformer
 from monai_trt.maisi import build_network
 
 
@@ -135,7 +135,7 @@ def _vnet(setting: Setting) -> Workload:
 
 
 def _vit_l(setting: Setting) -> Workload:
-    network = ViT(width=64, depth=2, heads=2) if setting.quick else ViT()
+    network = VisionTransformer(width=64, depth=2, heads=2) if setting.quick else VisionTransformer()
     return Workload(network, {"x": setting.noise(1 if setting.small else 128, 3, 224, 224)})
 
 
@@ -146,7 +146,7 @@ def _sam(setting: Setting) -> Workload:
 
 
 def _convnext(setting: Setting) -> Workload:
-    network = ConvNeXt(16, (1, 1, 2, 1)) if setting.quick else ConvNeXt()
+    network = ConvNeXtClassifier(16, (1, 1, 2, 1)) if setting.quick else ConvNeXtClassifier()
     return Workload(network, {"x": setting.noise(1 if setting.small else 64, 3, 224, 224)})
 
 

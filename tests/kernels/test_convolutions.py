@@ -59,7 +59,7 @@ def test_the_portable_kernels_compile_for(monkeypatch, architecture):
     monkeypatch.setattr(gpu, "architecture", lambda: architecture)
     image, wide = (ir.val("x", dtype, ir.Shape([1, 8, 4, 4])) for dtype in (ir.DataType.FLOAT16, ir.DataType.FLOAT))
     kernels = [
-        attention.variants(32)[0].kernel(1.0),
+        attention.ShiftedSettings(32, attention.Tiles(64, 64, 4, 3)).kernel(1.0),
         conversion._kernel(wide, image, image.dtype, moves=1),
         norm.moments_kernel(image),
         doubling._kernel(image, is_nearest=False, adds=True),

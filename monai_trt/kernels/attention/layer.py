@@ -9,7 +9,7 @@ from monai_trt.graph.strides import NoView, sizes_of
 from monai_trt.kernels.attention.bias import Bias, bias_of, queries_of
 from monai_trt.kernels.attention.geometry import MOST_VALUES, HeadGeometry, Sizes
 from monai_trt.kernels.attention.operands import Source, count_heads, destination_of, shapes_of, source_of
-from monai_trt.kernels.attention.pattern import Attention
+from monai_trt.kernels.attention.pattern import AttentionNodes
 from monai_trt.kernels.nodes import CHUNK
 from monai_trt.options import Shape
 
@@ -20,7 +20,7 @@ _LARGEST_HEAD = 256
 class Layer:
     """An attention that a kernel can compute."""
 
-    attention: Attention
+    attention: AttentionNodes
     geometry: HeadGeometry
     sources: tuple[Source, Source, Source]
     destination: ir.Value
@@ -50,7 +50,7 @@ def shape_in_use(source: Source) -> Shape:
     return tuple(shape[axis] for axis in source.order) or shape
 
 
-def layer_of(attention: Attention) -> Layer | None:
+def layer_of(attention: AttentionNodes) -> Layer | None:
     """Returns the layer, or None if the kernels cannot take this attention over its whole range of sizes."""
     try:
         return _layer(attention) if _fits(attention) else None
@@ -58,7 +58,7 @@ def layer_of(attention: Attention) -> Layer | None:
         return None
 
 
-def _fits(attention: Attention) -> bool:
+def _fits(attention: AttentionNodes) -> bool:
     operands = attention.query, attention.key, attention.value
     queries, keys, values = map(shapes_of, operands)
     outer = [[[shape[axis] for axis in order[:-2]] for shape in corners(value)] for value, order in operands]
@@ -78,7 +78,7 @@ def _fits(attention: Attention) -> bool:
     )
 
 
-def _layer(attention: Attention) -> Layer:
+def _layer(attention: AttentionNodes) -> Layer:
     heads, (*outer, queries, size) = count_heads(attention.value, attention.key), sizes_of(attention.result)
     query = source_of(attention.query, heads, may_scale=True, sets_the_grid=True)
     key, value = source_of(attention.key, heads, may_scale=True), source_of(attention.value, heads, may_scale=False)

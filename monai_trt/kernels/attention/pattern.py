@@ -29,7 +29,7 @@ class Term(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionNodes:
     """`result` is softmax(scale * query @ key.T + terms) @ value."""
 
     query: Operand
@@ -43,7 +43,7 @@ class Attention:
     gives_zeros: bool = False  # and not NaN, for a query from which every key is hidden
 
 
-def attention_at(node: ir.Node) -> Attention | None:
+def attention_at(node: ir.Node) -> AttentionNodes | None:
     """Returns the attention in half precision whose last product is this marked node, if there is one."""
     if not is_marked(node) or node.outputs[0].dtype not in HALVES:
         return None
@@ -72,7 +72,7 @@ def _scalar(value: ir.Value | None) -> float:
     return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else math.nan
 
 
-def _of_a_node(node: ir.Node) -> Attention | None:
+def _of_a_node(node: ir.Node) -> AttentionNodes | None:
     *given, mask = (*node.inputs, None)[:4]
     operands = [Operand(value, (0, 1, 2, 3)) for value in given if value and len(shape_of(value)) == 4]
     if (
@@ -86,14 +86,14 @@ def _of_a_node(node: ir.Node) -> Attention | None:
     query, key, value = operands
     result, scale = node.outputs[0], node.attributes.get_float("scale", size**-0.5)
     terms, is_causal = (Term((mask,)),) if mask else (), bool(node.attributes.get_int("is_causal", 0))
-    found = Attention(query, key, value, result, scale, terms, is_causal)
+    found = AttentionNodes(query, key, value, result, scale, terms, is_causal)
     reader, origin = only_reader(result), node.metadata_props.get(TRACED_NODE)
     if reader and origin and is_a(reader, "Where") and reader.metadata_props.get(TRACED_NODE) == origin:
         return replace(found, result=reader.outputs[0], gives_zeros=True)  # the export's own, for hidden keys
     return found
 
 
-def _spelled_out(node: ir.Node) -> Attention | None:
+def _spelled_out(node: ir.Node) -> AttentionNodes | None:
     if not is_a(node, "MatMul", "Einsum") or (second := _operands(node)) is None:
         return None
     (weights, order), value = second
@@ -103,7 +103,9 @@ def _spelled_out(node: ir.Node) -> Attention | None:
         return None
     if softmax.attributes.get_int("axis", -1) not in (-1, len(shape_of(weights)) - 1):
         return None
-    return _scored(softmax.inputs[0], (), Attention(value, value, value, node.outputs[0], 1.0, is_spelled_out=True))
+    return _scored(
+        softmax.inputs[0], (), AttentionNodes(value, value, value, node.outputs[0], 1.0, is_spelled_out=True)
+    )
 
 
 def _keeps_rows(node: ir.Node) -> bool:
@@ -114,7 +116,7 @@ def _is_float(value: ir.Value | None) -> bool:
     return value is not None and value.dtype is not None and value.dtype.is_floating_point()
 
 
-def _scored(scores: ir.Value | None, later: tuple[ir.Value, ...], found: Attention) -> Attention | None:
+def _scored(scores: ir.Value | None, later: tuple[ir.Value, ...], found: AttentionNodes) -> AttentionNodes | None:
     """Walks back to the first product. `later` are the values after these scores, up to the softmax."""
     if scores is None or not _is_float(scores) or (node := private_producer(scores)) is None:
         return None
