@@ -34,6 +34,12 @@ def _seeded_and_isolated(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def steady_times(monkeypatch):
+    """Builds give their speed-up even while other tests keep the machine busy."""
+    monkeypatch.setattr("monai_trt.builder.speed._is_steady", lambda times: True)
+
+
+@pytest.fixture
 def base(tmp_path):
     return str(tmp_path / "model.pt")
 

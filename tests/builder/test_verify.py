@@ -74,7 +74,7 @@ def _dawdling(self, x):
     return self.linear(x)
 
 
-def test_the_speedup_is_measured_and_kept(hook, caplog):
+def test_the_speedup_is_measured_and_kept(hook, caplog, steady_times):
     check(model := hook(Net(_dawdling)), x := rand())
     check(restarted := hook(unhooked(model)), x)
     assert record(restarted).speedup == record(model).speedup > 1 and not warnings_in(caplog)
@@ -82,7 +82,7 @@ def test_the_speedup_is_measured_and_kept(hook, caplog):
     assert record(unverified).speedup is None
 
 
-def test_a_clearly_slower_engine_is_warned_of_once(hook, caplog, monkeypatch):
+def test_a_clearly_slower_engine_is_warned_of_once(hook, caplog, monkeypatch, steady_times):
     compute = Runner.compute
     monkeypatch.setattr(Runner, "compute", lambda *args: time.sleep(0.05) or compute(*args))
     model = hook(Net())

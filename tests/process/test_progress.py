@@ -24,6 +24,8 @@ from monai_trt.reporting import Log
 from tests.helpers import Net, check, rand, record
 
 pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")
+pytestmark = pytest.mark.usefixtures("steady_times")
+
 READY = r"model\.pt: Plan ready after [\d.]+ s, [\d.]+ times as (fast|slow) as PyTorch, error \S+"
 
 
