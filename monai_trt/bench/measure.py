@@ -17,9 +17,10 @@ import torch
 from torch import nn
 
 from monai_trt import load, status
+from monai_trt.bench.limit import Counting, Product, limit_of
 from monai_trt.bench.runners import IN_PYTORCH, RUNNERS, Run, Unavailable, ours, unsplit
 from monai_trt.bench.workloads import Setting, Workload, make_workload
-from monai_trt.diagnostics.measuring import bare_engine, layer_times, relative_error, without_tf32
+from monai_trt.diagnostics.measuring import bare_engine, layer_times, relative_error, unit_seconds, without_tf32
 from monai_trt.reporting import Announcement
 from monai_trt.torch_internals import tree_leaves, tree_map_only
 
@@ -35,6 +36,8 @@ class Result:
     runner: str
     ms: float | None = None  # the median
     spread_ms: float | None = None  # between the quartiles
+    share_of_limit: float | None = None  # the least time that the GPU allows, over `ms`
+    bound: str | None = None  # what sets most of that limit
     error: float | None = None  # the largest relative L2 error of an output, against fp32
     peak_gb: float | None = None  # what a call takes from torch's GPU allocator
     cold_s: float | None = None
@@ -59,10 +62,14 @@ def compare_runners(name: str, runners: Sequence[str], setting: Setting, folder:
     torch.backends.cudnn.benchmark = set(runners) <= set(IN_PYTORCH)
     runs = [_attempt(result, _prepare, result, work, setting, folder) for result in results]
     yield
-    reference = _reference(work)
+    reference, products = _reference(work)
     for result in results:
         if run := runs.pop(0):
             _attempt(result, _measure, result, run, reference, setting)
+    if setting.device.type == "cuda":
+        limit = limit_of(products, *unit_seconds(setting.device))
+        for result in results:
+            result.share_of_limit, result.bound = result.ms and 1000 * limit.seconds / result.ms, limit.bound
     yield results
 
 
@@ -147,13 +154,13 @@ class _ExportMemory:
         self._result.reason = message
 
 
-def _reference(work: Workload) -> list[torch.Tensor]:
+def _reference(work: Workload) -> tuple[list[torch.Tensor], list[Product]]:
     inputs = tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, work.inputs)
     autotuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    with without_tf32():
+    with without_tf32(), Counting(replace(work, inputs=inputs)) as counting:
         reference = tree_leaves(unsplit(work.network)(**inputs))
     torch.backends.cudnn.benchmark = autotuning
-    return reference
+    return reference, counting.products
 
 
 def _measure(result: Result, run: Run, reference: list[torch.Tensor], setting: Setting) -> None:

@@ -19,6 +19,8 @@ _COLUMNS = {
     "ms": ("ms", ".1f"),
     "spread_ms": ("spread", ".1f"),
     "speedup": ("x eager", ".2f"),
+    "share_of_limit": ("of limit", ".0%"),
+    "bound": ("bound by", "s"),
     "error": ("error", ".1e"),
     "peak_gb": ("peak GB", ".1f"),
     "cold_s": ("cold s", ".0f"),

@@ -12,9 +12,10 @@ from monai_trt.builder.reference import without_tf32
 from monai_trt.export.quiet import quiet
 from monai_trt.hook import hooks_under
 from monai_trt.reporting import Log
+from monai_trt.runtime.cuda.timing import unit_seconds
 from monai_trt.torch_internals import tree_leaves
 
-__all__ = ["bare_engine", "layer_times", "plain_engine", "relative_error", "without_tf32"]
+__all__ = ["bare_engine", "layer_times", "plain_engine", "relative_error", "unit_seconds", "without_tf32"]
 
 
 def bare_engine(model: nn.Module, inputs: dict[str, Any]) -> Callable[[], object]:

@@ -26,6 +26,8 @@ def test_a_quick_run(tmp_path, capsys, monkeypatch):
     assert absent["ms"] is None and absent["reason"] in printed
     assert len(results) == 3 and all(result["ms"] > 0 and result["error"] < 2e-2 for result in results.values())
     assert results["monai_trt"]["error"] > 0 and results["monai_trt"]["warm_s"] > 0
+    if DEVICE.type == "cuda":
+        assert 0 < results["monai_trt"]["share_of_limit"] < 1 and results["monai_trt"]["bound"] in printed
     assert results["monai_trt"]["loaded_guards_ms"] is not None and "with load" in printed
     slowest, ms = max(results["monai_trt"]["layers"], key=lambda layer: layer[1])
     assert ms > 0 and slowest in printed and "times as fast as eager" in printed
