@@ -21,24 +21,23 @@ class Checker:
         self._checks = checks
         self._passed: set[tuple[torch.Size, ...]] = set()  # the inputs' shapes
 
-    def around(self, run: Callable[[], Tensors], inputs: Tensors, device: torch.device) -> tuple[Tensors, Wait]:
-        """Runs an engine, and gives its results and a function that waits for the checks and raises CheckError.
+    def of_inputs(self, inputs: Tensors, device: torch.device) -> Wait:
+        """Queues the checks of inputs on the current stream. The returned function waits, and raises CheckError."""
+        return _queue(self._checks, inputs) if self._checks and not is_capturing(device) else do_nothing
 
-        Those of inputs are queued ahead of the engine, and those of sizes only once, so that neither waits for it.
-        """
+    def of_results(self, results: Tensors, inputs: Tensors, device: torch.device) -> Wait:
+        """Does the same for an engine's results. Sizes are checked once, so that later calls need not wait for it."""
         if not self._checks or is_capturing(device):
-            return run(), do_nothing
+            return do_nothing
         shapes = tuple(tensor.shape for tensor in inputs.values())
         due = [check for check in self._checks if not (check.is_of_sizes and shapes in self._passed)]
-        of_inputs, results = _queue(due, inputs), run()
-        of_results = _queue(due, results)
+        queued = _queue(due, results)
 
         def wait() -> None:
-            of_inputs()
-            of_results()
+            queued()
             self._passed.add(shapes)
 
-        return results, wait
+        return wait
 
 
 def _queue(checks: Sequence[Check], tensors: Tensors) -> Wait:

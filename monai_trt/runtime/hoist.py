@@ -10,7 +10,7 @@ from monai_trt.call.scales import Scales
 from monai_trt.guards.checksums import Checksums
 from monai_trt.guards.scales import measure
 from monai_trt.runtime.engine import Tensors
-from monai_trt.runtime.overlap import OverlappedChecks, is_capturing
+from monai_trt.runtime.overlap import is_capturing
 
 
 class HoistedResults:
@@ -21,7 +21,6 @@ class HoistedResults:
         self._results: Tensors | None = None
         self._made: torch.cuda.Event | None = None  # when the results were, on the stream of an earlier caller
         self._checksums = Checksums(())
-        self._overlap = OverlappedChecks()
         self._sums: list[int] | None = None
         self._scales: Scales | None = None
 
@@ -42,13 +41,13 @@ class HoistedResults:
     def checked(self, run: Callable[[], Tensors], leaves: list[Any], device: torch.device) -> Tensors:
         """Gives the outputs of `run`, with results that suit `leaves`, the hoisted inputs as the caller passed them.
 
-        The engine does not wait for their checksums, and runs again if those have changed.
+        The engine is queued behind their checksums without a wait, and runs again if those have changed.
         """
         if is_capturing(device):
             return run()
         if self._are_the_same(leaves):
-            outputs, sums = self._overlap.run(device, run, self._checksums.queue)
-            if sums == self._sums:
+            sums, outputs = self._checksums.queue(), run()
+            if sums() == self._sums:
                 return outputs
         self._results = self._scales = None
         self._checksums = Checksums([leaf for leaf in leaves if type(leaf) is not float])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from time import perf_counter
 from typing import TypeVar
 
 import torch
@@ -12,14 +13,15 @@ Outputs = TypeVar("Outputs")
 Findings = TypeVar("Findings")
 Queue = Callable[[], Callable[[], Findings]]  # it queues work, and its result waits for that
 
-_MOST_LATE_CALLS = 2  # calls in a row whose checks ended after their engine. One alone may have met a hiccup
+_LATE = 1e-3  # seconds that the host waits for the checks, beyond the work before the call
+_MOST_LATE_CALLS = 2  # in a row. One alone may have met a hiccup
 
 
 class OverlappedChecks:
-    """Runs checks on a second stream, or ahead of the engine once they have kept ending after it.
+    """Runs checks on a second stream, or ahead of the engine once they have kept being late.
 
-    An engine of one long kernel leaves no room beside it. Its checks would end last, and the GPU would then idle until
-    the host has made the next call.
+    Some engines leave no room beside them. Their checks would end with them, and the GPU would then idle until the host
+    has made the next call.
     """
 
     def __init__(self) -> None:
@@ -48,13 +50,14 @@ class OverlappedChecks:
                 torch.cuda.set_stream(side)
                 checked = queue_checks()
                 meanwhile()
-                must_wait, findings = not (side.query() or current.query()), checked()
+                ready.synchronize()
+                started, findings = perf_counter(), checked()
+                self._late = self._late + 1 if perf_counter() - started > _LATE else 0
             except BaseException:
                 side.synchronize()  # it may still be reading what the caller is about to free
                 raise
             finally:
                 torch.cuda.set_stream(current)
-        self._late = self._late + 1 if must_wait and current.query() else 0
         return outputs, findings
 
 

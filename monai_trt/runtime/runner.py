@@ -19,8 +19,8 @@ from monai_trt.model.notes import write_notes
 from monai_trt.plan.manifest import decision_names
 from monai_trt.plan.plan import Plan
 from monai_trt.process.locks import Lock
-from monai_trt.runtime.checks import Checker
-from monai_trt.runtime.engine import Engine, Load
+from monai_trt.runtime.checks import Checker, Wait
+from monai_trt.runtime.engine import Engine, Load, Tensors
 from monai_trt.runtime.hoist import HoistedResults
 from monai_trt.runtime.overlap import Findings, OverlappedChecks, Queue, is_capturing
 from monai_trt.runtime.steps import StepList, load_engine
@@ -58,36 +58,43 @@ class Runner:
 
         Raises CheckError where PyTorch would raise for the call's values.
         """
-        tensors, require_passed = self._start(call)
-        require_passed()
+        inputs = self.inputs(call)
+        inputs_passed = self._checker.of_inputs(inputs, call.spec.device)
+        tensors, results_passed = self._start(call, inputs)
+        inputs_passed()
+        results_passed()
         return tensors
 
     def compute_and_check(
         self, call: Call, queue_checks: Queue[Findings], check_on_host: Callable[[], bool] = lambda: True
     ) -> tuple[list[torch.Tensor], Findings, bool]:
         """As `compute`, with the results of both checks. The host's runs while the GPU works, before any wait."""
-        on_host: list[bool] = []
-        started, findings = self.overlap.run(
-            call.spec.device, partial(self._start, call), queue_checks, lambda: on_host.append(check_on_host())
+        device, inputs, on_host = call.spec.device, self.inputs(call), list[bool]()
+
+        def queue_all() -> Callable[[], tuple[Findings, None]]:
+            inputs_passed, findings = self._checker.of_inputs(inputs, device), queue_checks()
+            return lambda: (findings(), inputs_passed())
+
+        (tensors, results_passed), (findings, _) = self.overlap.run(
+            device, partial(self._start, call, inputs), queue_all, lambda: on_host.append(check_on_host())
         )
-        tensors, require_passed = started
-        require_passed()
+        results_passed()
         return tensors, findings, on_host[0]
 
-    def _start(self, call: Call) -> tuple[list[torch.Tensor], Callable[[], None]]:
+    def _start(self, call: Call, inputs: Tensors) -> tuple[list[torch.Tensor], Wait]:
         manifest, device, profile = self.plan.manifest, call.spec.device, self.plan.profile_for(call)
         assert profile is not None
-        inputs = self.inputs(call)
         with self.lock:
             run = partial(self.engine, inputs, profile)
             if self._hoisted:
                 leaves = [call.given[self.plan.names.index(name)] for name in manifest.hoisted]
                 run = partial(self._hoisted.checked, run, leaves, device)
-            results, require_passed = self._checker.around(run, inputs, device)
+            results = run()
+            passed = self._checker.of_results(results, inputs, device)
         tensors = [
             results[output.name].to("cpu" if output.on_host else device, output.dtype) for output in manifest.outputs
         ]
-        return [*tensors, *(results[name] for name in decision_names(len(manifest.decisions)))], require_passed
+        return [*tensors, *(results[name] for name in decision_names(len(manifest.decisions)))], passed
 
     @property
     def _hoisted(self) -> HoistedResults | None:

@@ -36,6 +36,7 @@ class Stream:
     def record_event(self):
         assert self.captured is None, "this would draw another stream into the capture"
         self.put((event := threading.Event()).set)
+        event.synchronize = partial(self.synchronize, until=event.is_set)
         return event
 
     def wait_stream(self, other):
@@ -67,7 +68,7 @@ class Event:
 
     def synchronize(self):
         if self.stream:
-            self.stream.synchronize(until=self.reached.is_set)
+            self.reached.synchronize()
 
 
 class MockGpu:
