@@ -34,7 +34,7 @@ Kernels are chosen by timing, on the GPU at hand:
 3. The best is compared with cuDNN, and then with TensorRT on that layer alone, counting the cuts and the passes over
    memory that each needs. A library that could not win is not timed.
 4. A norm gets its kernels if the graph is cut there anyway, or if the pass that they save takes longer than a cut.
-5. Linear layers and layer norms that hand each other their tokens form a group. If its largest layer has 1e10
-   operations, each product is timed in our kernel, cuBLAS and TensorRT. The group leaves TensorRT whole, if that
-   gains more than its cuts cost. Reshapes and transposes between two kernels become views where they move nothing.
+5. Linear layers and layer norms that hand each other their tokens form a group. If a layer has 1e10 operations or
+   moves 2.5e7 elements, each product is timed in our kernel, cuBLAS and TensorRT. The group leaves TensorRT whole, if
+   that gains more than its cuts cost. Reshapes and transposes between two kernels become views where they move nothing.
 """

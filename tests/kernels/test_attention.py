@@ -154,7 +154,7 @@ class Clock(Picks):
     [
         ({"theirs": 1.1}, "flash"),
         ({"theirs": 1.0}, None),  # by the cuts
-        ({"theirs": 0.9, "copy": 0.2}, "flash"),
+        ({"theirs": 0.9, "copy": 0.2}, None),  # the fusions that its cuts end cost as much as the backend's copies
         ({"library": 0.9}, "fused_attention"),
         ({"library": 0.99}, "flash"),
         ({"library": 0.9, "theirs": 0.5}, None),

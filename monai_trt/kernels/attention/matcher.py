@@ -97,7 +97,7 @@ def _jobs(layer: Layer, timer: LayerTimer) -> Jobs:
 
 
 def _fastest(layer: Layer, jobs: Jobs, timer: LayerTimer) -> Way | None:
-    """Counts the cuts that each way adds, and the copies of those that cannot read a packed projection."""
+    """Counts each way's cuts with the fusions that they end, and the copies if it cannot read a packed projection."""
     sizes, geometry, cut_anyway = layer.sizes, layer.geometry, _kernels_beside(layer)
     pairs = zip(layer.sources, (sizes.queries, sizes.keys, sizes.keys), strict=True)
     packed = sum(tokens for source, tokens in pairs if source.packing.width)
@@ -112,7 +112,7 @@ def _fastest(layer: Layer, jobs: Jobs, timer: LayerTimer) -> Way | None:
             return time + copies + further_terms + engine
         if isinstance(way, ShiftedSettings):
             return time + copies + 2 * CUT + engine
-        return time * (_LIBRARY_LEAD if isinstance(way, Library) else 1) + (2 - cut_anyway) * CUT
+        return time * (_LIBRARY_LEAD if isinstance(way, Library) else 1) + (2 - cut_anyway) * (CUT + copies / 2)
 
     best = min(jobs, key=seconds)
     return best if seconds(best) < math.inf else None

@@ -31,15 +31,19 @@ def _can_cross(value: ir.Value) -> bool:
 
 
 def _hand_over(graph: ir.Graph, value: ir.Value, later: list[ir.Node]) -> ir.Value:
-    """A transformer's tokens are no image: their channels are last already."""
-    are_tokens = is_plain(value) or any(is_a(node, "LayerNormalization", "MatMul") for node in later)
-    if are_tokens or not can_be_channels_last(value):
+    if not can_be_channels_last(value) or _are_tokens(value):
         return value
     handed = channels_last(graph, value)
     for reader, index in list(value.uses()):
         if reader in later and reader is not handed.producer():
             reader.replace_input_with(index, handed)
     return handed
+
+
+def _are_tokens(value: ir.Value) -> bool:
+    """A grid of tokens is no image: its channels are last already. As one, each norm would read it with a stride."""
+    readers = [each for node in value.consumers() for each in (node.successors() if is_a(node, "Cast") else [node])]
+    return is_plain(value) or any(is_a(node, "LayerNormalization", "RMSNormalization", "MatMul") for node in readers)
 
 
 def _lay_out_operands(graph: ir.Graph) -> None:

@@ -23,6 +23,7 @@ from monai_trt.kernels.tokens import RESHAPES, is_from_a_kernel, origin
 from monai_trt.reporting import Log
 
 LEAST_OF_A_GROUP = 10**10  # operations of its largest layer. Below this the backend's fusions gain as much as ours
+_PER_ELEMENT = 400  # operations that take as long as reading or writing one element
 _ENGINE = 2 * CUT + 0.2 / 10**4  # seconds. An engine adds 0.2 to the first call, which so many calls should repay
 
 Group = dict[ir.Node, Linear | LayerNorm]
@@ -72,10 +73,18 @@ def _operands(layer: Linear | LayerNorm) -> list[ir.Value]:
 
 
 def _is_worth_timing(group: Group) -> bool:
-    """Whether a group is large, or is a norm that would be all of an engine between two kernels."""
-    if work := [2 * each.tokens * each.inputs * each.columns for each in group.values() if isinstance(each, Linear)]:
-        return max(work) >= LEAST_OF_A_GROUP
-    return all(is_from_a_kernel(norm.source) and _goes_to_kernels(norm.result) for norm in group.values())
+    """Whether a group is large. Norms alone must follow a kernel, and be large or all of an engine."""
+    if linears := [layer for layer in group.values() if isinstance(layer, Linear)]:
+        return any(map(_is_large, linears))
+    return all(
+        is_from_a_kernel(norm.source) and (_is_large(norm) or _goes_to_kernels(norm.result)) for norm in group.values()
+    )
+
+
+def _is_large(layer: Linear | LayerNorm) -> bool:
+    """By its arithmetic, or by the memory that it moves, as the narrow layers of a Swin transformer do."""
+    operations = 2 * layer.tokens * layer.inputs * layer.columns if isinstance(layer, Linear) else 0
+    return max(operations, _PER_ELEMENT * (elements(layer.source) + elements(layer.result))) >= LEAST_OF_A_GROUP
 
 
 def _goes_to_kernels(value: ir.Value) -> bool:
@@ -88,12 +97,15 @@ def _goes_to_kernels(value: ir.Value) -> bool:
 def _cost_of_cuts(group: Group, timer: LayerTimer) -> float:
     """Each operand from the backend ends an engine and a fusion. Each from a kernel would start one without us.
 
-    Attention counts as neither, since it gets a kernel once its neighbours have them.
+    Attention counts as neither, since it gets a kernel once its neighbours have them. At the end of an engine, the
+    backend would add a layer's bias in a pass of its own.
     """
     given = {origin(value) for layer in group.values() for value in _operands(layer)}
     given -= {layer.result for layer in group.values()}
     given = {value for value in given if not is_a(value.producer(), "Attention")}
-    return sum(-_ENGINE if is_from_a_kernel(each) else _ENGINE + timer.floor(0, elements(each)) for each in given)
+    cuts = sum(-_ENGINE if is_from_a_kernel(each) else _ENGINE + timer.floor(0, elements(each)) for each in given)
+    last = [layer.result for layer in group.values() if isinstance(layer, Linear) and _goes_to_kernels(layer.result)]
+    return cuts - sum(timer.floor(0, 2 * elements(result)) for result in last)
 
 
 def _put(graph: ir.Graph, node: ir.Node, tile: Tile | None) -> None:
