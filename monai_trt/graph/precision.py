@@ -6,6 +6,7 @@ so does a diffusion model's timestep sinusoid.
 """
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 import onnx_ir as ir
 import torch
@@ -20,6 +21,12 @@ LOW = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _TORCH = {ir.DataType.FLOAT16: torch.float16, ir.DataType.BFLOAT16: torch.bfloat16, FLOAT: torch.float32}
 
 _MATMUL_OR_CONV = {"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
+_BIASED = {
+    "Conv",
+    "ConvTranspose",
+    "Gemm",
+    *(f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer")),
+}
 _FOLLOWERS = set(
     """
     Abs Add AveragePool BatchNormalization Clip Concat DepthToSpace Div Elu Erf Expand Flatten Gather GatherElements
@@ -94,13 +101,32 @@ def _is_unbuildable(node: ir.Node, dtype: ir.DataType) -> bool:
     return dtype == ir.DataType.BFLOAT16 and (is_grouped or node.op_type == "ConvTranspose")
 
 
+class _Fit(IntEnum):
+    """How a constant fits the low precision. In fp16, an epsilon of 1e-8 is tiny, and a mask of -1e9 is huge."""
+
+    WELL = 0
+    TINY = 1
+    HUGE = 2
+
+
+def _is_an_offset(node: ir.Node, index: int) -> bool:
+    """Whether an operand is a bias or a token, which may be tiny, as training leaves a bias before a norm.
+
+    One number, even if it is repeated, may be an epsilon, which must not round to zero.
+    """
+    if is_a(node, "Add", "Sub"):
+        tensor = constant(node.inputs[index])
+        return tensor is not None and bool((values := _as_torch(tensor)).min() < values.max())
+    return is_a(node, "Concat") or (index == 2 and node.op_type in _BIASED)
+
+
 class _Lowering:
     def __init__(self, graph: ir.Graph, precision: Precision) -> None:
         self.graph, self.precision, self.low = graph, precision, LOW.get(precision.name, FLOAT)
         self.declared = {value: value.dtype for node in graph for value in node.outputs}
         self.casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
         # Values made from weights alone take the type of whatever they meet, if they are within its range.
-        self.adaptable: dict[ir.Value, bool] = {}
+        self.adaptable: dict[ir.Value, _Fit] = {}
 
     def run(self) -> None:
         wanted = [value.dtype for value in self.graph.outputs]
@@ -122,7 +148,8 @@ class _Lowering:
         if not floats and node.op_type != "ConstantOfShape":
             return
         activations = [value for value in floats.values() if not self._is_constant(value)]
-        in_range = all(self._in_range(value) for value in floats.values() if self._is_constant(value))
+        fits = {index: self._fit(value) for index, value in floats.items() if self._is_constant(value)}
+        in_range = all(not fit or (fit == _Fit.TINY and _is_an_offset(node, index)) for index, fit in fits.items())
         follows = node.op_type in _FOLLOWERS and all(value.dtype == self.low for value in activations)
         unbuildable = _is_unbuildable(node, self.low) and not is_marked(node)
         is_matmul = node.op_type in _MATMUL_OR_CONV and not unbuildable and origin_of(node) not in self.precision.kept
@@ -139,7 +166,7 @@ class _Lowering:
                 output.type = ir.TensorType(dtype)
             if not activations and node.op_type in _FOLLOWERS | {"ConstantOfShape"}:
                 fill = node.attributes.get_tensor("value") if not floats else None
-                self.adaptable[output] = in_range and (fill is None or self._fits(fill))
+                self.adaptable[output] = max([self._fit_of(fill), *fits.values()])
 
     def _adds_a_layer_scale(self, node: ir.Node, terms: list[ir.Value]) -> bool:
         """Whether a low value is added to another whose channels were scaled in fp32, by as little as 1e-6.
@@ -180,18 +207,16 @@ class _Lowering:
     def _is_constant(self, value: ir.Value) -> bool:
         return value in self.adaptable or constant(value) is not None
 
-    def _in_range(self, value: ir.Value) -> bool:
+    def _fit(self, value: ir.Value) -> _Fit:
         if value not in self.adaptable:
-            self.adaptable[value] = self._fits(constant(value))
+            self.adaptable[value] = self._fit_of(constant(value))
         return self.adaptable[value]
 
-    def _fits(self, tensor: ir.TensorProtocol | None) -> bool:
-        """Whether a constant fits the low precision, unlike a mask of -1e9 or an epsilon of 1e-8 in fp16."""
+    def _fit_of(self, tensor: ir.TensorProtocol | None) -> _Fit:
         if tensor is None or self.low != ir.DataType.FLOAT16 or not tensor.size:
-            return True
-        largest = float(_as_torch(tensor).nan_to_num(0, 0, 0).abs().max())
-        limits = torch.finfo(torch.float16)
-        return largest == 0 or limits.tiny <= largest <= limits.max
+            return _Fit.WELL
+        largest, limits = float(_as_torch(tensor).nan_to_num(0, 0, 0).abs().max()), torch.finfo(torch.float16)
+        return _Fit.HUGE if largest > limits.max else _Fit.TINY if 0 < largest < limits.tiny else _Fit.WELL
 
     def _cast(self, value: ir.Value, dtype: ir.DataType, before: ir.Node | None) -> ir.Value:
         if value.dtype == dtype:

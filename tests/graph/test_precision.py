@@ -59,3 +59,24 @@ def test_the_timestep_sinusoid_stays_in_fp32():
 def test_what_fp16_cannot_hold_stays_in_fp32(forward):
     graph, error = error_in_fp16(Net(forward).to(rand().device), {"x": rand()})
     assert input_types(graph, "Gemm") == {ir.DataType.FLOAT16} and error < 5e-3
+
+
+def test_biases_and_tokens_that_training_left_tiny_keep_their_layers_in_fp16():
+    def forward(self, x):
+        tokens = self.norm(self.convolution(x)).flatten(2).mT
+        return self.linear(torch.cat([self.token.expand(x.shape[0], -1, -1), tokens], 1) + self.token).relu()
+
+    model = Net(forward)
+    model.convolution, model.norm = torch.nn.Conv2d(2, 4, 3), torch.nn.InstanceNorm2d(4, affine=True)
+    model.token = torch.nn.Parameter(torch.empty(1, 1, 4))
+    for tensor in (model.convolution.bias, model.norm.bias, model.linear.bias, model.token):
+        torch.nn.init.normal_(tensor, std=1e-6)
+    graph, error = error_in_fp16(model.to(rand().device), {"x": rand(2, 2, 5, 5)})
+    assert [node.op_type for node in graph.model.graph].count("Cast") == 2 and error < 5e-3
+
+
+@pytest.mark.parametrize("epsilon", [torch.tensor(1e-9), torch.full((4,), 1e-9)], ids=["one", "repeated"])
+def test_a_tiny_epsilon_is_kept(epsilon):
+    model = Net(lambda self, x: (self.linear(x) * 0 + self.epsilon).log())
+    model.register_buffer("epsilon", epsilon)
+    assert error_in_fp16(model.to(rand().device), {"x": rand()})[1] < 1e-6
