@@ -13,6 +13,7 @@ from monai_trt.graph.rewrites import (
     aligned_keys,
     batch_norm,
     constants,
+    growing_joins,
     linear_into_convolution,
     linear_upsampling,
     nearest_into_convolution,
@@ -30,6 +31,7 @@ FOR_FP32: Rewrites = {**PLAIN, "unfused_attention": unfused_attention.rewrite}
 GENERAL: Rewrites = {
     **PLAIN,
     "batch_norm": batch_norm.rewrite,
+    "growing_joins": growing_joins.rewrite,
     "single_key": single_key.rewrite,
     "single_slope": single_slope.rewrite,
     "nearest_into_convolution": nearest_into_convolution.rewrite,
