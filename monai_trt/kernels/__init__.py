@@ -8,7 +8,8 @@
     convolution/sliding   depthwise in 2D with stride 1, up to 7 taps a side               from sm_80  NVRTC
     convolution/cudnn     2D and 3D, any groups, the same padding on both sides            from sm_80  none
     norm                  instance and group norms, with the activation and sum after      from sm_80  NVRTC
-    norm                  batch norms and joins of channels, after another kernel          from sm_80  NVRTC
+    norm                  batch norms, biases, joins of channels and squeeze-and-          from sm_80  NVRTC
+                          excitations, after another kernel
     linear                with the bias, activation, gate, scale and sum after; or cuBLAS  from sm_80  Triton
     layer_norm            layer and RMS norms of up to 8,192 channels, with the sum before from sm_80  Triton
     doubling              linear and nearest upsampling by two, after another kernel       from sm_80  NVRTC

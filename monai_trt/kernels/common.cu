@@ -30,6 +30,8 @@ __device__ inline void add_to_moments(float4& moments, Pair pair) {
 // The activations.
 __device__ inline float identity(float x, float) { return x; }
 __device__ inline float leaky(float x, float slope) { return x < 0 ? slope * x : x; }
+__device__ inline float clip(float x, float most) { return x < 0 ? 0 : x > most ? most : x; }
+__device__ inline float hardswish(float x, float) { return x * clip(x * (1 / 6.0f) + 0.5f, 1); }
 __device__ inline float elu(float x, float slope) { return x < 0 ? slope * (__expf(x) - 1) : x; }
 __device__ inline float gelu(float x, float) { return x / 2 * (1 + erff(x * 0.70710678f)); }
 __device__ inline float silu(float x, float) {

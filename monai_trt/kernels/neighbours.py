@@ -1,5 +1,6 @@
 """The nodes around a value that a kernel can take in."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -11,7 +12,7 @@ from monai_trt.graph.sizes import corners
 class Activation(NamedTuple):
     """An activation. Kernels take its slope as an argument, since that of a PReLU is a weight."""
 
-    name: str  # "identity", "leaky", "silu", "gelu" or "elu"
+    name: str  # "identity", "leaky", "silu", "gelu", "elu", "hardswish", or "clip" from zero to the slope
     slope: float = 1
 
 
@@ -29,6 +30,10 @@ def activation_after(value: ir.Value) -> tuple[ir.Value, Activation]:
                 return reader.outputs[0], Activation("leaky", attributes.get_float("alpha", 0.01))
             case "Elu":
                 return reader.outputs[0], Activation("elu", attributes.get_float("alpha", 1.0))
+            case "HardSwish":
+                return reader.outputs[0], Activation("hardswish")
+            case "Clip" if len(bounds := _numbers(reader.inputs[1:])) == 2 and bounds[0] == 0 < bounds[1]:
+                return reader.outputs[0], Activation("clip", bounds[1])
             case "Gelu" if attributes.get_string("approximate", "none") == "none":
                 return reader.outputs[0], Activation("gelu")
     readers = {reader.op_type: reader for reader in value.consumers() if is_a(reader, "Sigmoid", "Mul")}
@@ -36,6 +41,10 @@ def activation_after(value: ir.Value) -> tuple[ir.Value, Activation]:
     if is_private and only_reader(readers["Sigmoid"].outputs[0]) is readers["Mul"]:
         return readers["Mul"].outputs[0], Activation("silu")
     return value, IDENTITY
+
+
+def _numbers(values: Sequence[ir.Value | None]) -> list[float]:
+    return [float(tensor.numpy().item()) for tensor in map(constant, values) if tensor is not None]
 
 
 def sum_after(image: ir.Value, *, per_channel: bool = False) -> tuple[ir.Value, ir.Value | None]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from monai.networks.blocks import UnetResBlock
+from monai.networks.blocks import ChannelSELayer, UnetResBlock
 from monai.networks.blocks.mednext_block import MedNeXtDownBlock, MedNeXtUpBlock
 from monai.networks.nets import DenseNet, DynUNet, UNet
 from monai.networks.nets.autoencoderkl import AEKLResBlock
@@ -210,6 +210,52 @@ def densenet():
     return model.features
 
 
+class Excited(nn.Module):
+    """As in EfficientNet and MobileNet, with pointwise convolutions."""
+
+    def __init__(self, channels, hidden, activation, gate):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(channels, hidden, 1), activation, nn.Conv2d(hidden, channels, 1), gate)
+
+    def forward(self, x):
+        return self.layers(x.mean((2, 3), keepdim=True)).expand_as(x) * x
+
+
+def telling(model):
+    """Seeded excitations would give every channel a scale near one half."""
+    for layer in (each for each in model.modules() if isinstance(each, Excited | ChannelSELayer)):
+        for weight in layer.parameters():
+            weight.data *= 4
+    return model
+
+
+def mobilenet():
+    """The first excitation goes into the next convolution, and the second follows cuDNN."""
+    inverted = nn.Conv2d(8, 24, 1), nn.ReLU6(), nn.Conv2d(24, 24, 3, padding=1, groups=24), nn.Hardswish()
+    first, second = Excited(24, 6, nn.SiLU(), nn.Sigmoid()), Excited(16, 35, nn.ReLU(), nn.Hardsigmoid())
+    grouped = nn.Conv2d(16, 16, 3, padding=1, groups=2), nn.Hardtanh(0, 0.2)
+    return telling(nn.Sequential(*inverted, first, nn.Conv2d(24, 16, 1), *grouped, second))
+
+
+def senet():
+    """With linear layers, and a sum and an activation after them."""
+    return telling(nn.Sequential(conv(16, 40), nn.ReLU(), ChannelSELayer(3, 40, 4, add_residual=True), nn.SiLU()))
+
+
+class Growing(nn.Module):
+    """A dense block as in torchvision, which joins all earlier results anew for each layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(max(8 * count, 8), 8, 1) for count in range(5))
+
+    def forward(self, x):
+        parts = [self.convs[0](x)]
+        for layer in self.convs[1:]:
+            parts.append(layer(torch.cat(parts, 1)))
+        return torch.cat(parts, 1), torch.cat(parts[:3], 2)
+
+
 def pools():
     averages = (nn.AvgPool2d(3, (1, 2), 1, count_include_pad=counts) for counts in (True, False))
     return nn.Sequential(nn.Conv2d(8, 24, 1), *averages, nn.MaxPool2d((3, 2), (2, 1), 1))
@@ -225,7 +271,7 @@ CASES = {
     "UNETR": (unetr_blocks, SCAN, {"dense": 2, "affine": 5, "streamed": 3, "normalise": 2}),
     "shortcut": (lambda: AEKLResBlock(3, 32, 4, 1e-6, 16), (2, 32, 5, 9, 7), {"streamed": 2, "dense": 1, "affine": 1}),
     "bottleneck": (Bottleneck, SCAN, {"dense": 3, "streamed": 1}),
-    "grouped": (grouped, VOLUME, {"streamed": 1, "cudnn": 4}),
+    "grouped": (grouped, VOLUME, {"streamed": 1, "cudnn": 4, "normalise": 1}),
     "MedNeXt": (mednext, SCAN, {"dense": 7, "depthwise": 2, "affine": 2}),
     "thick slices": (thick_slices, SCAN, {"dense": 10, "affine": 10, "normalise": 5, "streamed": 3}),
     "alone": (lambda: conv().half(), VOLUME, {"streamed": 1}),  # it reads the input and writes the output
@@ -240,6 +286,13 @@ CASES = {
     "bilinear": (lambda: Doubling(nn.Conv2d, "bilinear"), (2, 16, 7, 3), {"dense": 4, "doubling": 2}),
     "nearest": (lambda: Doubling(nn.Conv3d, "nearest"), (2, 16, 3, 2, 5), {"dense": 4, "doubling": 2}),
     "DenseNet": (densenet, (2, 1, 16, 18, 21), {"dense": 6, "streamed": 4, "pooling": 2, "normalise": 3}),
+    "growing joins": (Growing, (2, 8, 5, 6), {"dense": 5, "normalise": 4}),
+    "MobileNet": (
+        mobilenet,
+        (2, 8, 9, 6),
+        {"dense": 2, "sliding": 1, "cudnn": 1, "normalise": 2, "moments": 2, "excitation": 2},
+    ),
+    "SENet": (senet, VOLUME, {"streamed": 1, "excitation": 1, "normalise": 1}),
     "pools": (pools, (2, 8, 9, 13), {"dense": 1, "pooling": 3}),
     "attention": (Attentive, (2, 8, 4, 4, 8), {"dense": 1, "attend": 3}),
 }
@@ -261,6 +314,8 @@ RANGED = [
     "nearest",
     "bilinear",
     "DenseNet",
+    "MobileNet",
+    "SENet",
     "pools",
     "attention",
 ]

@@ -52,6 +52,8 @@ def use_the_interpreter(monkeypatch):
 
 
 def activated(x, name, slope):
+    if name == "clip":
+        return x.clamp(0, slope)
     activate = torch.clone if name == "identity" else getattr(nn.functional, name.replace("leaky", "leaky_relu"))
     return activate(x, slope) if name in ("leaky", "elu") else activate(x)
 
@@ -187,6 +189,14 @@ def imitate(node, *inputs):
             gamma, beta = torch.tensor(np.frombuffer(kernel.weights(), np.float32)).view(2, -1)
             scale = gamma * (square - mean**2 + kernel.slopes[0]).rsqrt()
             return [scale, beta - mean * scale]
+        case "excitation":
+            hidden, channels, (slope, alpha, beta) = macros["hidden"], macros["channels"], kernel.slopes
+            matrices, biases = kernel.weights()[: 4 * hidden * channels], kernel.weights()[4 * hidden * channels :]
+            first, second = torch.tensor(np.frombuffer(matrices, np.float16)).float().view(2, hidden, channels)
+            early, late = torch.tensor(np.frombuffer(biases, np.float32)).split([hidden, channels])
+            means = inputs[0][..., 0].sum(1) / launch_of(node, inputs).sizes["voxels"]
+            sums = activated(means @ first.T + early, macros["activation"], slope) @ second + late
+            return [(alpha * sums + beta).clamp(0, 1) if macros["is_hard"] else sums.sigmoid(), torch.zeros_like(sums)]
         case "normalise":
             joined = torch.cat([image for image in given[:2] if image is not None], 1)
             result = scaled(joined, *given[2:4])

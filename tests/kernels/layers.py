@@ -24,6 +24,8 @@ ACTIVATIONS = [
     Activation("silu"),
     Activation("gelu"),
     Activation("elu", 0.5),
+    Activation("clip", 0.7),
+    Activation("hardswish"),
 ]
 
 

@@ -122,14 +122,17 @@ def raced(monkeypatch, network):
 
 def test_without_triton_convolutions_go_to_cudnn(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert raced(monkeypatch, nn.Sequential(conv(), nn.ReLU(), conv(16, 32))) == ["cudnn", "cudnn"]
+    assert raced(monkeypatch, nn.Sequential(conv(), nn.ReLU(), conv(16, 32))) == ["cudnn", "normalise"] * 2
     (warning,) = warnings_in(caplog)
     assert "Triton cannot be used" in warning
 
 
 @pytest.mark.parametrize(
     ("fails", "expected"),
-    [(lambda S: S["rows"] == 64, ["dense", "dense"]), (lambda S: S["after"] == "gelu", ["cudnn", "dense"])],
+    [
+        (lambda S: S["rows"] == 64, ["dense", "dense"]),
+        (lambda S: S["after"] == "gelu", ["cudnn", "normalise", "dense"]),
+    ],
     ids=["a tile", "an activation that was not timed"],
 )
 def test_a_variant_that_does_not_compile_costs_no_other_its_place(monkeypatch, caplog, fails, expected):

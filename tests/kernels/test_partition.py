@@ -43,7 +43,7 @@ from monai_trt.graph.precision import matmuls_and_convs
 from monai_trt.kernels.nodes import kernel_of
 from monai_trt.kernels.partition import with_kernels
 from monai_trt.kernels.partition.cutting import cut_at_kernels
-from monai_trt.kernels.partition.layout import with_transposed_edges
+from monai_trt.kernels.partition.layout import is_channels_last, with_transposed_edges
 from monai_trt.reporting import Log
 from monai_trt.runtime.cuda import chain
 from monai_trt.runtime.cuda.launch import kernel_names
@@ -166,3 +166,48 @@ def test_the_network_that_doctor_tries_has_kernels_of_both_compilers_and_engines
     plan = build_steps(graph.model, model, (), lambda *_: b"engine", THREADS, LOG)
     assert {"dense", "depthwise", "normalise"} <= set(kernel_names(plan)) and plan.count(b"engine") >= 1
     assert kernel_names(b"engine") == []
+
+
+class AlmostExcited(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.stem, self.first, self.second = (nn.Conv2d(8, 8, 1) for _ in range(3))
+        self.padded, self.function = nn.Conv2d(8, 8, 1, stride=3, padding=1), forward
+
+    def gate(self, means, first=None):
+        return self.second((first or self.first)(means).relu()).sigmoid()
+
+    def forward(self, x):
+        return self.function(self, self.stem(x), (2, 3))
+
+
+@pytest.mark.parametrize(
+    ("forward", "count"),
+    [
+        (lambda self, x, axes: x * self.gate(x.mean(axes, True)), 1),
+        (lambda self, x, axes: x * self.gate(x.amax(axes, True)), 0),
+        (lambda self, x, axes: x * self.gate(x.mean(3, True)), 0),
+        (lambda self, x, axes: x + self.gate(x.mean(axes, True)), 0),
+        (lambda self, x, axes: x.tanh() * self.gate(x.mean(axes, True)), 0),
+        (lambda self, x, axes: x * self.gate(x.mean(axes, True), self.padded), 0),
+        (lambda self, x, axes: x * self.gate(x.mean(axes, True)).reshape(8, 1, 8, 1), 0),
+        (lambda self, x, axes: x * (gate := self.gate(x.mean(axes, True))) + gate, 0),
+    ],
+    ids=["it is one", "maximum", "one axis", "sum", "another image", "padding", "by rows", "read again"],
+)
+def test_what_only_resembles_an_excitation_is_left(forward, count):
+    assert kernels_in(fused(graph_of(AlmostExcited(forward), rand(8, 8, 8, 8))))["excitation"] == count
+
+
+def test_a_grid_of_tokens_crosses_a_cut_as_it_lies():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.conv = nn.LayerNorm(8), nn.Conv2d(8, 8, 1)
+
+        def forward(self, x):
+            tokens = x.half().tanh()
+            return self.conv(self.norm(tokens.float()).movedim(3, 1)).movedim(1, 3) + tokens
+
+    last = cut_at_kernels(fused(graph_of(Block(), rand(2, 8, 8, 8))))[-1]
+    assert sorted(map(is_channels_last, last.graph.inputs)) == [False, True]

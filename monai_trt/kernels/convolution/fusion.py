@@ -5,13 +5,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from monai_trt.graph.matching import NormNode, only_reader, private_producer, shape_of
+from monai_trt.graph.matching import only_reader, private_producer, shape_of
 from monai_trt.graph.sizes import corners
 from monai_trt.kernels.convolution.layer import Geometry, Layer, Sizes
 from monai_trt.kernels.neighbours import IDENTITY, Activation, activation_after, joined, sum_after
 from monai_trt.kernels.nodes import can_be_channels_last
+from monai_trt.kernels.norm.excitation import excitation_at, excitation_of
 from monai_trt.kernels.norm.halves import ScaleAndShift, affine_before, batch_norm
-from monai_trt.kernels.norm.matcher import fitting_norm, is_normed
+from monai_trt.kernels.norm.matcher import Scaling, fitting_norm, is_normed
 from monai_trt.kernels.sizing import Stored
 
 
@@ -64,7 +65,7 @@ class Region:
     layer: Layer
     fusion: Fusion
     sources: tuple[ir.Value, ...]
-    norm: NormNode | ScaleAndShift | None
+    norm: Scaling | None
     addend: ir.Value | None
     result: ir.Value
     slopes: tuple[float, ...]  # of its activations
@@ -77,11 +78,11 @@ def regions(node: ir.Node, layer: Layer, takes_sum: bool) -> list[Region]:
     result, last = activation_after(total) if addend else (total, None)
     fusion = Fusion(layer.source.dtype, layer.geometry, after=after.name)
     broadcasts = addend is not None and corners(addend) != corners(result)
-    fusion = replace(fusion, last=last.name if last else None, broadcasts=broadcasts, gives_moments=is_normed(result))
+    # The fastest depthwise kernel gives no moments, and an excitation's image is small enough to read again.
+    gives_moments = is_normed(result) or (not layer.geometry.is_depthwise and excitation_of(result) is not None)
+    fusion = replace(fusion, last=last.name if last else None, broadcasts=broadcasts, gives_moments=gives_moments)
 
-    def region(
-        image: ir.Value, norm: NormNode | ScaleAndShift | None = None, before: Activation | None = None
-    ) -> Region:
+    def region(image: ir.Value, norm: Scaling | None = None, before: Activation | None = None) -> Region:
         sources = (image,) if layer.geometry.is_depthwise else joined(image)
         second_inputs = layer.geometry.inputs - shape_of(sources[0])[1]
         own = replace(fusion, second_inputs=second_inputs, before=before.name if before else None)
@@ -91,6 +92,8 @@ def regions(node: ir.Node, layer: Layer, takes_sum: bool) -> list[Region]:
     if found := affine_before(layer.source):
         return [region(found[0].source, *found), region(layer.source)]
     producer = private_producer(layer.source)
+    if excitation := excitation_at(producer):
+        return [region(excitation.source, excitation, IDENTITY), region(layer.source)]
     for earlier in [producer, *producer.predecessors()] if producer else []:
         if (norm := fitting_norm(earlier) or _own_batch_norm(earlier)) and can_be_channels_last(norm.source):
             source, activation = activation_after(earlier.outputs[0])

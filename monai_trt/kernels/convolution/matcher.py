@@ -19,6 +19,7 @@ from monai_trt.kernels.convolution.nodes import alone, kernel_nodes
 from monai_trt.kernels.convolution.search import KernelFamily, Offers, fastest_way, floor_of, operations
 from monai_trt.kernels.convolution.variant import Variant
 from monai_trt.kernels.nodes import Kernel, editor_at, kernel_of, take_over
+from monai_trt.kernels.norm.excitation import excitation_at
 from monai_trt.kernels.norm.matcher import scale_and_shift
 from monai_trt.reporting import Log
 
@@ -29,7 +30,10 @@ _NEGLIGIBLE_SHARE = 0.015  # of the least time of all layers, which is about hal
 
 def place(model: ir.Model, families: tuple[KernelFamily, ...], timer: LayerTimer, log: Log) -> None:
     """Replaces each convolution for which a kernel of ours or cuDNN is fastest, in place."""
-    found = {node: work for node in model.graph if (work := operations(node)) and _is_worth_a_kernel(node, work)}
+    excitations = filter(None, map(excitation_at, model.graph))  # whose layers have a kernel of their own
+    taken = {layer.node for each in excitations for layer in (each.first, each.second)}
+    nodes = (node for node in model.graph if node not in taken)
+    found = {node: work for node in nodes if (work := operations(node)) and _is_worth_a_kernel(node, work)}
     if sum(found.values()) < LEAST_WORK:
         return
     search, threads = partial(fastest_way, families=families, timer=timer), timer.threads

@@ -316,6 +316,10 @@ def _activate(x: tl.tensor, activation: tl.constexpr, slope: tl.tensor) -> tl.te
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif activation == "elu":
         x = tl.where(x < 0, slope * (tl.exp(x) - 1), x)
+    elif activation == "clip":
+        x = tl.where(x < 0, 0.0, tl.where(x > slope, slope, x))
+    elif activation == "hardswish":
+        x = x * tl.minimum(tl.maximum(x * (1 / 6) + 0.5, 0.0), 1.0)
     elif activation == "leaky":
         x = tl.where(x < 0, slope * x, x)
     return x

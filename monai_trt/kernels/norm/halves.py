@@ -12,6 +12,7 @@ from monai_trt.graph.matching import constant, is_a, only_reader, private_produc
 from monai_trt.kernels.neighbours import Activation, activation_after
 from monai_trt.kernels.nodes import can_be_channels_last, suits_kernels
 from monai_trt.kernels.norm.settings import THREADS
+from monai_trt.kernels.tokens import for_each_channel
 
 
 class ScaleAndShift(NamedTuple):
@@ -33,6 +34,14 @@ def batch_norm(node: ir.Node | None) -> ScaleAndShift | None:
     with np.errstate(all="ignore"):  # as in PyTorch, a negative variance gives NaN
         scale = weight / np.sqrt(variance + np.float32(node.attributes.get_float("epsilon", 1e-5)))
         return ScaleAndShift(source, scale[None], (bias - mean * scale)[None])
+
+
+def bias(node: ir.Node) -> ScaleAndShift | None:
+    """Returns the sum of an image and a constant for each channel, which follows cuDNN, as a scale of one."""
+    source, shift = for_each_channel(node, "Add", axis=1) or (None, None)
+    if source is None or shift is None or not suits_norms(source):
+        return None
+    return ScaleAndShift(source, np.ones_like(shift)[None], shift[None])
 
 
 def suits_norms(image: ir.Value) -> bool:
@@ -62,7 +71,7 @@ def means_of(image: ir.Value) -> tuple[ir.Node, ir.Node] | None:
         return None
     for wide in (node.outputs[0] for node in image.consumers() if is_a(node, "Cast")):
         squares = (only_reader(node.outputs[0]) for node in wide.consumers() if _is_square(node))
-        mean, mean_square = (next(filter(_is_spatial_mean, nodes), None) for nodes in (wide.consumers(), squares))
+        mean, mean_square = (next(filter(is_spatial_mean, nodes), None) for nodes in (wide.consumers(), squares))
         if (
             mean
             and mean_square
@@ -84,10 +93,12 @@ def _is_square(node: ir.Node) -> bool:
     return is_a(node, "Pow") and _operand(node) == 2
 
 
-def _is_spatial_mean(node: ir.Node | None) -> bool:
-    return (
-        node is not None and is_a(node, "ReduceMean") and _operand(node) == [*range(2, len(shape_of(node.inputs[0])))]
-    )
+def is_spatial_mean(node: ir.Node | None) -> bool:
+    """Whether a node takes the mean of each sample's and channel's voxels."""
+    if node is None or not is_a(node, "ReduceMean") or not isinstance(axes := _operand(node), list):
+        return False
+    rank = len(shape_of(node.inputs[0]))
+    return rank > 2 and sorted(axis % rank for axis in axes) == [*range(2, rank)]
 
 
 def _operand(node: ir.Node) -> object:

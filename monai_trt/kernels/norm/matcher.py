@@ -3,7 +3,7 @@
 A convolution of ours stands in for the first kernel if it gives the image, and for the last if it reads the result.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -23,7 +23,8 @@ from monai_trt.kernels.nodes import (
     suits_kernels,
     take_over,
 )
-from monai_trt.kernels.norm.halves import ScaleAndShift, batch_norm, means_of, suits_norms
+from monai_trt.kernels.norm.excitation import Excitation, excitation_at, excitation_kernel
+from monai_trt.kernels.norm.halves import ScaleAndShift, batch_norm, bias, means_of, suits_norms
 from monai_trt.kernels.norm.settings import (
     THREADS,
     NormaliseSettings,
@@ -32,6 +33,8 @@ from monai_trt.kernels.norm.settings import (
     moments_kernel,
     normalise_kernel,
 )
+
+Scaling = NormNode | ScaleAndShift | Excitation  # what gives each channel of its source a scale and a shift
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,19 @@ def place(model: ir.Model, timer: LayerTimer) -> None:
 
 
 def put_batch_norm(node: ir.Node) -> None:
-    """Replaces the node and its activation, if it is a batch norm of what a kernel gives."""
-    if (norm := batch_norm(node)) and comes_from_a_kernel(norm.source):
+    """Replaces the node and its activation, if it is a batch norm or a bias of what a kernel gives."""
+    if (norm := batch_norm(node) or bias(node)) and comes_from_a_kernel(norm.source):
         tail = _Tail(*activation_after(node.outputs[0]))
         edit = editor_at(tail.result)
         take_over(edit, tail.result, _normalised(edit, norm, tail)[0])
+
+
+def put_excitation(node: ir.Node) -> None:
+    """Replaces the node with its sum and activation, if it ends a squeeze-and-excitation of what a kernel gives."""
+    if (excitation := excitation_at(node)) and comes_from_a_kernel(excitation.source):
+        tail = replace(_tail(excitation.result), addend_norm=None)
+        edit = editor_at(tail.result)
+        take_over(edit, tail.result, _normalised(edit, excitation, tail)[0])
 
 
 def put_join(node: ir.Node) -> None:
@@ -103,14 +114,17 @@ def is_normed(image: ir.Value) -> bool:
     return any(fitting_norm(node) for whole in wholes for node in whole.consumers()) or bool(means_of(image))
 
 
-def scale_and_shift(edit: Editor, norm: NormNode | ScaleAndShift) -> list[ir.Value]:
+def scale_and_shift(edit: Editor, norm: Scaling) -> list[ir.Value]:
     """Returns a norm's scale and shift for each sample and channel, and adds the kernels that compute them."""
     if isinstance(norm, ScaleAndShift):
         return [edit.constant(each) if isinstance(each, np.ndarray) else each for each in (norm.scale, norm.shift)]
-    parts = _joined_images(norm.source)
+    parts = (norm.source,) if isinstance(norm, Excitation) else _joined_images(norm.source)
     moments = [_given_moments(part) or _moments(edit, part) for part in parts]
     outputs = [edit.value(ir.DataType.FLOAT, shape_of(norm.source)[:2]) for _ in range(2)]
-    add_kernel(edit, affine_kernel(norm, shape_of(parts[0])[1]), [*(*moments, None)[:2], parts[0]], outputs)
+    if isinstance(norm, Excitation):
+        add_kernel(edit, excitation_kernel(norm), [*moments, *parts], outputs)
+    else:
+        add_kernel(edit, affine_kernel(norm, shape_of(parts[0])[1]), [*(*moments, None)[:2], parts[0]], outputs)
     return outputs
 
 
@@ -134,7 +148,7 @@ def _tail(normed: ir.Value) -> _Tail:
     return _Tail(*activation_after(total), addend, fitting_norm(private_producer(addend)))
 
 
-def _normalised(edit: Editor, norm: NormNode | ScaleAndShift, tail: _Tail) -> list[ir.Value]:
+def _normalised(edit: Editor, norm: Scaling, tail: _Tail) -> list[ir.Value]:
     operands: list[ir.Value | None] = [*(*_joined_images(norm.source), None)[:2], *scale_and_shift(edit, norm)]
     if second := tail.addend_norm:
         operands += [second.source, *scale_and_shift(edit, second)]

@@ -62,7 +62,8 @@ def with_kernels(
 
 def _place_followers(model: ir.Model) -> None:
     """Gives kernels to the simple layers that follow one. Each may have followers in turn."""
-    for node, put in product(list(model.graph), (doubling.put, pooling.put, norm.put_batch_norm, norm.put_join)):
+    followers = doubling.put, pooling.put, norm.put_batch_norm, norm.put_excitation, norm.put_join
+    for node, put in product(list(model.graph), followers):
         if _is_live(node):
             put(node)
 
