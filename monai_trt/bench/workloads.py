@@ -150,6 +150,14 @@ def _convnext(setting: Setting) -> Workload:
     return Workload(network, {"x": setting.noise(1 if setting.small else 64, 3, 224, 224)})
 
 
+def _efficientnet(setting: Setting) -> Workload:
+    """Its batch norms get the statistics of some images, or the signal would fade to nothing."""
+    network = nets.EfficientNetBN("efficientnet-b0", pretrained=False)
+    x = setting.noise(4, 3, 64, 64) if setting.small else setting.noise(64, 3, 224, 224)
+    torch.optim.swa_utils.update_bn([x[:4].cpu()], network)
+    return Workload(network, {"inputs": x})
+
+
 def _nnunet_2d(setting: Setting) -> Workload:
     """The network that nnU-Net plans for slices."""
     filters, strides = [4, *[8] * 7] if setting.quick else [32, 64, 128, 256, *[512] * 4], [1, *[2] * 7]
@@ -179,6 +187,7 @@ WORKLOADS: dict[str, Callable[[Setting], Workload]] = {
     "vit-l": _vit_l,
     "sam": _sam,
     "convnext": _convnext,
+    "efficientnet": _efficientnet,
     "nnunet-2d": _nnunet_2d,
 }
 SAME_FOR_PEERS = ("unet-64-fine",)  # as another workload, so they are not measured again
