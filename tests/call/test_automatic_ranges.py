@@ -236,10 +236,10 @@ def test_a_table_of_positions_that_ends_before_the_larger_size_has_a_range(hook)
 
 
 def test_a_size_that_the_engine_cannot_run_gets_its_own_plan(hook, monkeypatch):
-    def start(runner, call, start=Runner._start):
+    def start(runner, call, inputs, start=Runner._start):
         if runner.plan.manifest.conditions.profiles and call.shapes[0][0] == 11:
             raise RunError("refused")
-        return start(runner, call)
+        return start(runner, call, inputs)
 
     monkeypatch.setattr(Runner, "_start", start)
     assert builds_for(hook(Net()), *rows(10, 12, 11, 11, 13)) == 3
