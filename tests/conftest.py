@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import sys
 
 import pytest
 import torch
@@ -30,6 +31,7 @@ def pytest_sessionfinish():
 @pytest.fixture(autouse=True)
 def _seeded_and_isolated(tmp_path_factory, monkeypatch):
     torch.manual_seed(0)
+    monkeypatch.delitem(sys.modules, "numba.cuda", raising=False)  # torch's OpInfo imports it, which puts captures off
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user-cache")))
 
 
