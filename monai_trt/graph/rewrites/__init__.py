@@ -13,6 +13,7 @@ from monai_trt.graph.rewrites import (
     aligned_keys,
     batch_norm,
     constants,
+    empty_padding,
     growing_joins,
     linear_into_convolution,
     linear_upsampling,
@@ -30,6 +31,7 @@ PLAIN: Rewrites = {"constants": constants.rewrite}  # first in every list, since
 FOR_FP32: Rewrites = {**PLAIN, "unfused_attention": unfused_attention.rewrite}
 GENERAL: Rewrites = {
     **PLAIN,
+    "empty_padding": empty_padding.rewrite,
     "batch_norm": batch_norm.rewrite,
     "growing_joins": growing_joins.rewrite,
     "single_key": single_key.rewrite,
