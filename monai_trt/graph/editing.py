@@ -66,9 +66,18 @@ class Editor:
 
     def pad(self, value: ir.Value, axis: int, count: int, filling: float = 0) -> ir.Value:
         """Returns the value with `count` more items at the end of the axis."""
+        assert value.dtype is not None
         shape, after = shape_of(value), [0] * len(shape_of(value))
         shape[axis], after[axis] = shape[axis] + count, count
-        return self.node("Pad", [value, integers([0] * len(shape) + after), np.array(filling, np.float32)], shape)
+        widths = integers([0] * len(shape) + after)
+        return self.node("Pad", [value, widths, np.array(filling, value.dtype.numpy())], shape)
+
+    def sizes(self, value: ir.Value, **bounds: int) -> ir.Value:
+        """Returns a value's sizes at run time, from the axis `start` to the axis `end` if those are given."""
+        axes = shape_of(value)[bounds.get("start") : bounds.get("end")]
+        result = self.node("Shape", [value], [len(axes)], **bounds)
+        result.dtype = ir.DataType.INT64
+        return result
 
     def reshape(self, value: ir.Value, sizes: Sequence[int]) -> ir.Value:
         """Returns the value with `sizes` after its batch, which is kept as it is and so may be dynamic."""

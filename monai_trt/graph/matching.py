@@ -55,6 +55,12 @@ def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     return None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
 
 
+def constant_operand(node: ir.Node, index: int) -> Any:
+    """Returns a node's input as a number or a list, or None if it is missing or no constant."""
+    tensor = constant(node.inputs[index]) if index < len(node.inputs) else None
+    return None if tensor is None else tensor.numpy().tolist()
+
+
 def shape_of(value: ir.Value | None) -> list[Any]:
     """Returns a value's sizes, or an empty list if they are unknown."""
     return list((value and value.shape) or ())
@@ -63,6 +69,11 @@ def shape_of(value: ir.Value | None) -> list[Any]:
 def only_reader(value: ir.Value) -> ir.Node | None:
     """Returns the node that is a value's only use, and else None. An output of the graph has none."""
     return value.consumers()[0] if len(value.uses()) == 1 and not value.is_graph_output() else None
+
+
+def readers_past_casts(value: ir.Value) -> list[ir.Node]:
+    """Returns the nodes that read a value, with each cast replaced by its own readers."""
+    return [each for node in value.consumers() for each in (node.successors() if is_a(node, "Cast") else [node])]
 
 
 def private_producer(value: ir.Value | None) -> ir.Node | None:

@@ -157,9 +157,7 @@ class _Lowering:
         widened = dtype == self.low and origin_of(node) in self.precision.widened
         for index, value in floats.items():
             node.replace_input_with(index, self._cast(value, FLOAT if widened else dtype, node))
-        if widened:
-            return self._narrow_result(node)
-        if self._adds_a_layer_scale(node, activations):
+        if widened or self._adds_a_layer_scale(node, activations):
             return self._narrow_result(node)
         for output in node.outputs:
             if floats and output.dtype in _TORCH:

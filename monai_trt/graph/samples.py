@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from monai_trt.graph.matching import constant, is_a, shape_of
+from monai_trt.graph.matching import constant_operand, is_a, shape_of
 
 _ELEMENTWISE = """
     Abs Add And Cast Clip Div Elu Equal Erf Exp Gelu Greater HardSigmoid HardSwish Identity LeakyRelu Less Max Min Mish
@@ -48,14 +48,9 @@ def _keeps_apart(node: ir.Node, given: list[ir.Value]) -> bool:
         case "Transpose":
             return list(attributes.get_ints("perm", []))[:1] == [0]
         case "ReduceMax" | "ReduceMean" | "ReduceMin" | "ReduceSum" | "Slice":
-            axes = _operand(node, 3 if is_a(node, "Slice") else 1)
+            axes = constant_operand(node, 3 if is_a(node, "Slice") else 1)
             return bool(axes) and all(axis % own_rank for axis in axes)
         case "Pad":
-            pads = _operand(node, 1)
+            pads = constant_operand(node, 1)
             return not any(node.inputs[3:]) and bool(pads) and pads[0] == pads[own_rank] == 0
     return node.op_type in _BY_SAMPLE
-
-
-def _operand(node: ir.Node, index: int) -> list[int]:
-    tensor = constant(node.inputs[index]) if index < len(node.inputs) else None
-    return [] if tensor is None else tensor.numpy().tolist()

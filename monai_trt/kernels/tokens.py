@@ -10,9 +10,8 @@ import onnx_ir as ir
 
 from monai_trt.graph.matching import constant, is_a, only_reader, private_producer, shape_of
 from monai_trt.graph.sizes import corners
+from monai_trt.graph.strides import RESHAPES
 from monai_trt.kernels.nodes import CHUNK, HALVES, LARGEST_GRID, MOST_VOXELS, kernel_of
-
-RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 class ScaledSum(NamedTuple):

@@ -52,9 +52,7 @@ def _average_unlike_its_twin(edit: Editor, node: ir.Node) -> ir.Value | None:
         each.get_int("count_include_pad") and each.get_ints("pads") == pads for each in twins
     ):
         return None
-    sizes = edit.node("Shape", [source], [len(shape)])
-    sizes.dtype = ir.DataType.INT64
-    ones = edit.node("Expand", [np.ones((), source.dtype.numpy()), sizes], shape_of(source))
+    ones = edit.node("Expand", [np.ones((), source.dtype.numpy()), edit.sizes(source)], shape_of(source))
     settings = {**node.attributes, "count_include_pad": 1}
     return edit.node("Div", [edit.node("AveragePool", [each], shape, **settings) for each in (source, ones)], shape)
 
@@ -84,11 +82,5 @@ def _expand_masks(graph: ir.Graph) -> None:
             continue
         if shape_of(mask)[-2:] != (tokens := [shape_of(query)[-2], shape_of(key)[-2]]):
             edit = Editor(graph, node)
-            sizes = edit.concat([_tokens(edit, query), _tokens(edit, key)], 0)
+            sizes = edit.concat([edit.sizes(each, start=-2, end=-1) for each in (query, key)], 0)
             node.replace_input_with(3, edit.node("Expand", [mask, sizes], [*shape_of(mask)[:-2], *tokens]))
-
-
-def _tokens(edit: Editor, value: ir.Value) -> ir.Value:
-    sizes = edit.node("Shape", [value], [1], start=-2, end=-1)
-    sizes.dtype = ir.DataType.INT64
-    return sizes

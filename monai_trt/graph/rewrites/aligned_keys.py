@@ -36,27 +36,20 @@ def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
     for change in changes:
         others = [item for item in change.inputs if item and item is not previous.outputs[0]]
         if change.op_type == "Add":
-            others, filling = [_padded(edit, others[0], -1, extra, filling)], 0
+            others, filling = [edit.pad(others[0], -1, extra, filling)], 0
         elif change.op_type == "Reshape":
             outer = edit.slice(others[0], {0: (0, len(shape_of(change.outputs[0])) - 1)})
             others = [edit.concat([outer, edit.constant(integers([keys + extra]))], 0)]
         scores, previous = longer(change, [scores, *others]), change
-    return edit.node("MatMul", [scores, _padded(edit, value, -2, extra)], shape_of(node.outputs[0]))
-
-
-def _padded(edit: Editor, value: ir.Value, axis: int, extra: int, filling: float = 0) -> ir.Value:
-    assert value.dtype is not None
-    shape, after = shape_of(value), [0] * len(shape_of(value))
-    shape[axis], after[axis] = shape[axis] + extra, extra
-    return edit.node("Pad", [value, integers([0] * len(shape) + after), np.array(filling, value.dtype.numpy())], shape)
+    return edit.node("MatMul", [scores, edit.pad(value, -2, extra)], shape_of(node.outputs[0]))
 
 
 def _padded_keys(edit: Editor, key: ir.Value, extra: int) -> ir.Value:
     """Pads the keys before their transpose, where TensorRT pads them together with the values."""
     node = key.producer()
     if node and is_a(node, "Transpose") and (order := node.attributes.get_ints("perm")) and (source := node.inputs[0]):
-        return edit.transpose(_padded(edit, source, order[-1], extra), order)
-    return _padded(edit, key, -1, extra)
+        return edit.transpose(edit.pad(source, order[-1], extra), order)
+    return edit.pad(key, -1, extra)
 
 
 def _scoring(weights: ir.Value | None) -> list[ir.Node]:

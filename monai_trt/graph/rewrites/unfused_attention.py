@@ -38,6 +38,5 @@ def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
 
 def _causal_bias(edit: Editor, scores: ir.Value) -> ir.Value:
     tokens = shape_of(scores)[2:]
-    sizes = edit.node("Shape", [scores], [2], start=2)
-    sizes.dtype = ir.DataType.INT64
+    sizes = edit.sizes(scores, start=2)
     return edit.node("Trilu", [edit.node("Expand", [_HIDDEN, sizes], tokens), np.array(1, np.int64)], tokens, upper=1)

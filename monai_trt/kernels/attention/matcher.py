@@ -12,12 +12,11 @@ from monai_trt.kernels.attention.operands import shapes_of
 from monai_trt.kernels.attention.pattern import attention_at
 from monai_trt.kernels.attention.settings import ShiftedSettings
 from monai_trt.kernels.attention.ways import Library, Way, alone, put, ways
-from monai_trt.kernels.choice import CUT, LayerTimer
+from monai_trt.kernels.choice import CUT, ENGINE, LayerTimer
 from monai_trt.kernels.nodes import CHUNK, elements, kernel_of
 
 # Scores of a graph and of a layer, below which compiling would cost more than any number of calls gain.
 LEAST_SCORES, LEAST_OF_A_LAYER, LEAST_BETWEEN_KERNELS = 2**27, 2**23, 2**16
-_ENGINE = 0.2 / 10**4  # seconds. An engine adds 0.2 to the first call, which so many calls should repay
 _LIBRARY_LEAD = 1.05  # that a library needs, since it takes each process a while to load
 _OPSET = 23
 
@@ -104,7 +103,7 @@ def _fastest(layer: Layer, jobs: Jobs, timer: LayerTimer) -> Way | None:
     copies = timer.floor(0, 2 * sizes.samples * geometry.heads * geometry.size * packed)
     terms = [term.path[0] for term in layer.attention.terms]
     further_terms = timer.floor(0, sum(map(elements, terms))) if len(terms) > 1 else 0
-    engine = cut_anyway * CUT + (cut_anyway == 2) * _ENGINE
+    engine = cut_anyway * CUT + (cut_anyway == 2) * ENGINE
 
     def seconds(way: Way | None) -> float:
         time = jobs[way].result()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from monai_trt.graph.matching import constant, is_a, shape_of
+from monai_trt.graph.matching import constant, is_a, readers_past_casts, shape_of
 from monai_trt.kernels import triton_compiler
 from monai_trt.kernels.nodes import HALVES, MOST_VOXELS, Kernel, add_kernel, editor_at
 from monai_trt.kernels.sizing import Launch, Shapes, Sizing, require
@@ -65,8 +65,7 @@ def layer_norm_of(node: ir.Node) -> LayerNorm | None:
 
 def has_a_norm(value: ir.Value) -> bool:
     """Whether a norm that suits the kernels reads this value."""
-    readers = [each for node in value.consumers() for each in (node.successors() if is_a(node, "Cast") else [node])]
-    return any(norm and norm.source is value for norm in map(layer_norm_of, readers))
+    return any(norm and norm.source is value for norm in map(layer_norm_of, readers_past_casts(value)))
 
 
 def kernel(norm: LayerNorm, scale: np.ndarray | None = None) -> Kernel:

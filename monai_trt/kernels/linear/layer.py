@@ -10,9 +10,11 @@ import onnx_ir as ir
 
 from monai_trt.graph.matching import constant, is_a, is_marked, only_reader, private_producer, shape_of
 from monai_trt.graph.sizes import usual_shape
+from monai_trt.graph.strides import RESHAPES
 from monai_trt.kernels import neighbours
+from monai_trt.kernels.layer_norm.matcher import has_a_norm
 from monai_trt.kernels.nodes import CHUNK
-from monai_trt.kernels.tokens import RESHAPES, ScaledSum, are_tokens, for_each_channel, is_transpose, sum_of, to_image
+from monai_trt.kernels.tokens import ScaledSum, are_tokens, for_each_channel, is_transpose, sum_of, to_image
 
 _WIDEST = 2**20  # so that the offsets within a tile have 32 bits
 
@@ -81,6 +83,11 @@ class Linear:
     def is_activated(self) -> bool:
         """Whether it has an activation or a gate."""
         return self.activation != IDENTITY or len(self.products) > 1
+
+    @property
+    def is_summed_in_a_norm(self) -> bool:
+        """Whether a norm reads its sum, and so could compute that."""
+        return self.sum is not None and not self.adds_images and has_a_norm(self.result)
 
     def interleaved(self) -> Product:
         """Returns the products as one, whose columns are theirs in turn."""

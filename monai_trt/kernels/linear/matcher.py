@@ -5,7 +5,6 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from monai_trt.graph.matching import shape_of
-from monai_trt.kernels.layer_norm.matcher import has_a_norm
 from monai_trt.kernels.linear import settings
 from monai_trt.kernels.linear.layer import Linear
 from monai_trt.kernels.linear.settings import EPILOGUE, Tile
@@ -16,8 +15,8 @@ from monai_trt.kernels.tokens import is_from_a_kernel, to_image, to_tokens
 def put(layer: Linear, tile: Tile) -> None:
     """Replaces the layer. After cuBLAS, a sum is left to the norm that reads it."""
     is_cublas = tile == EPILOGUE
-    if is_cublas and layer.sum and not layer.adds_images and has_a_norm(layer.result):
-        layer = replace(layer, sum=None) if is_from_a_kernel(layer.sum.addend) else layer
+    if is_cublas and layer.sum and layer.is_summed_in_a_norm and is_from_a_kernel(layer.sum.addend):
+        layer = replace(layer, sum=None)
     edit, shape, dtype = editor_at(layer.result), shape_of(layer.activated), layer.source.dtype
     value: ir.Value = layer.source
     if is_cublas:

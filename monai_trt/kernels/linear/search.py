@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from monai_trt.graph.matching import KERNEL_MARK, shape_of
 from monai_trt.kernels.choice import CUT, LayerTimer, example, is_near, size_class
-from monai_trt.kernels.layer_norm.matcher import has_a_norm
 from monai_trt.kernels.linear import settings
 from monai_trt.kernels.linear.layer import GELU, Linear
 from monai_trt.kernels.linear.settings import EPILOGUE, Tile
@@ -31,7 +30,7 @@ def fastest_ways(layers: Iterable[Linear], timer: LayerTimer) -> list[Way]:
 
 
 def _kind(layer: Linear) -> tuple[Any, ...]:
-    return layer.tokens, layer.inputs, layer.columns, _fusion(layer), _has_gelu(layer), _is_summed_in_a_norm(layer)
+    return layer.tokens, layer.inputs, layer.columns, _fusion(layer), _has_gelu(layer), layer.is_summed_in_a_norm
 
 
 def _fusion(layer: Linear) -> tuple[Any, ...]:
@@ -41,10 +40,6 @@ def _fusion(layer: Linear) -> tuple[Any, ...]:
 def _has_gelu(layer: Linear) -> bool:
     """The backend's exact GELU takes far longer than a pass over memory, so it is timed with the product."""
     return layer.activation == GELU and len(layer.products) == 1
-
-
-def _is_summed_in_a_norm(layer: Linear) -> bool:
-    return layer.sum is not None and not layer.adds_images and has_a_norm(layer.result)
 
 
 class _Race:
@@ -71,7 +66,7 @@ class _Race:
         """What follows a library's product. A sum in the next norm only has that read and write one more tensor."""
         layer = self._layer
         products, results = self._tokens * layer.columns, self._tokens * layer.outputs
-        if layer.is_activated or (layer.sum and not _is_summed_in_a_norm(layer)):
+        if layer.is_activated or (layer.sum and not layer.is_summed_in_a_norm):
             return self._timer.floor(0, products + results * (2 if layer.sum else 1)) + CUT
         return self._timer.floor(0, 2 * results) if layer.sum else 0
 

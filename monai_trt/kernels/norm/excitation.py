@@ -9,12 +9,13 @@ import onnx_ir as ir
 
 from monai_trt.graph.matching import constant, is_a, is_marked, shape_of
 from monai_trt.graph.sizes import corners
+from monai_trt.graph.strides import RESHAPES
 from monai_trt.kernels import nvrtc
 from monai_trt.kernels.neighbours import Activation, activation_after
 from monai_trt.kernels.nodes import HALVES, Kernel
 from monai_trt.kernels.norm.halves import is_spatial_mean, suits_norms
 from monai_trt.kernels.sizing import Launch, Shapes, Sizing
-from monai_trt.kernels.tokens import RESHAPES, for_each_channel
+from monai_trt.kernels.tokens import for_each_channel
 
 _THREADS = 1024
 _MOST_HIDDEN = 512  # one block reads both matrices

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from monai_trt.graph.matching import constant, is_a, only_reader, private_producer, shape_of
+from monai_trt.graph.matching import constant, constant_operand, is_a, only_reader, private_producer, shape_of
 from monai_trt.kernels.neighbours import Activation, activation_after
 from monai_trt.kernels.nodes import can_be_channels_last, suits_kernels
 from monai_trt.kernels.norm.settings import THREADS
@@ -90,18 +90,12 @@ def _is_per_channel(value: ir.Value, image: ir.Value) -> bool:
 
 
 def _is_square(node: ir.Node) -> bool:
-    return is_a(node, "Pow") and _operand(node) == 2
+    return is_a(node, "Pow") and constant_operand(node, 1) == 2
 
 
 def is_spatial_mean(node: ir.Node | None) -> bool:
     """Whether a node takes the mean of each sample's and channel's voxels."""
-    if node is None or not is_a(node, "ReduceMean") or not isinstance(axes := _operand(node), list):
+    if node is None or not is_a(node, "ReduceMean") or not isinstance(axes := constant_operand(node, 1), list):
         return False
     rank = len(shape_of(node.inputs[0]))
     return rank > 2 and sorted(axis % rank for axis in axes) == [*range(2, rank)]
-
-
-def _operand(node: ir.Node) -> object:
-    """Returns a node's second input, if that is a constant."""
-    tensor = constant((*node.inputs, None)[1])
-    return None if tensor is None else tensor.numpy().tolist()

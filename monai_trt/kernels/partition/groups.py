@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from monai_trt.errors import BuildError
 from monai_trt.graph.matching import is_a
-from monai_trt.kernels.choice import CUT, LayerTimer, report
+from monai_trt.graph.strides import RESHAPES
+from monai_trt.kernels.choice import CUT, ENGINE, LayerTimer, report
 from monai_trt.kernels.layer_norm import matcher as layer_norm
 from monai_trt.kernels.layer_norm.matcher import LayerNorm, layer_norm_of
 from monai_trt.kernels.linear import matcher as linear
@@ -19,12 +20,12 @@ from monai_trt.kernels.linear.layer import Linear, linear_of
 from monai_trt.kernels.linear.search import fastest_ways
 from monai_trt.kernels.linear.settings import Tile
 from monai_trt.kernels.nodes import Code, Kernel, elements, kernel_of
-from monai_trt.kernels.tokens import RESHAPES, is_from_a_kernel, origin
+from monai_trt.kernels.tokens import is_from_a_kernel, origin
 from monai_trt.reporting import Log
 
 LEAST_OF_A_GROUP = 10**10  # operations of its largest layer. Below this the backend's fusions gain as much as ours
 _PER_ELEMENT = 400  # operations that take as long as reading or writing one element
-_ENGINE = 2 * CUT + 0.2 / 10**4  # seconds. An engine adds 0.2 to the first call, which so many calls should repay
+_ENGINE = ENGINE + 2 * CUT  # with the cuts on both its sides
 
 Group = dict[ir.Node, Linear | LayerNorm]
 

@@ -111,9 +111,7 @@ def with_transposed_edges(model: ir.Model) -> ir.Model:
 
 
 def _reshaped(edit: Editor, value: ir.Value, like: ir.Value, order: Sequence[int]) -> ir.Value:
-    sizes = edit.node("Shape", [like], [len(order)])
-    sizes.dtype = ir.DataType.INT64
-    wanted = edit.node("Gather", [sizes, integers(order)], [len(order)])
+    wanted = edit.node("Gather", [edit.sizes(like), integers(order)], [len(order)])
     return edit.node("Reshape", [value, wanted], [shape_of(like)[axis] for axis in order])
 
 

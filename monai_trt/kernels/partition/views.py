@@ -5,8 +5,9 @@ import onnx_ir as ir
 from monai_trt.graph.editing import Editor
 from monai_trt.graph.matching import is_a, shape_of
 from monai_trt.graph.sizes import corners
+from monai_trt.graph.strides import RESHAPES
 from monai_trt.kernels.nodes import View, add_kernel, has_channels_last, kernel_of
-from monai_trt.kernels.tokens import RESHAPES, is_transpose, to_image, to_tokens
+from monai_trt.kernels.tokens import is_transpose, to_image, to_tokens
 
 
 def place(model: ir.Model) -> None:
