@@ -22,6 +22,10 @@ BACKEND = "tensorrt" if DEVICE.type == "cuda" else "onnxruntime"
 TOLERANCE = 5e-3 if DEVICE.type == "cuda" else 1e-4  # PyTorch's CUDA convolutions use TF32
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA GPU to run TensorRT engines")
 
+needs_hopper = pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs an H100 or H200"
+)
+
 
 class ThisThread(Executor):
     def submit(self, function, /, *args):

@@ -21,6 +21,7 @@ from monai_trt.errors import NeedsPyTorch, OptionError, ReferenceMemoryError, Ru
 from monai_trt.guards.comparisons import Comparisons
 from monai_trt.guards.eligibility import require_inference, require_no_gradients, require_plain_inputs
 from monai_trt.guards.snapshot import Changed, Inventory, Snapshot
+from monai_trt.guards.unchanged import forget_passes, has_passed, note_pass
 from monai_trt.plan.plan import Assumptions, Plan
 from monai_trt.process.locks import Lock
 from monai_trt.process.optimisers import note_training
@@ -122,12 +123,16 @@ class Dispatcher:
         if len(runners) != 1 or (manifest := (runner := runners[0]).plan.manifest).scales.misses:
             return None
 
+        is_known = has_passed(snapshot) and not self._options.is_part  # whose parent runs in between
+
         def queue_checks() -> Callable[[], tuple[bool, Scales]]:
-            scales, has_same_weights = runner.queue_scales(call), snapshot.weights.queue_check()
-            return lambda: (has_same_weights(), scales())
+            scales, has_same_weights = runner.queue_scales(call), None if is_known else snapshot.weights.queue_check()
+            return lambda: (has_same_weights is None or has_same_weights(), scales())
 
         def check_on_host() -> bool:
-            return snapshot.has_same_objects() and snapshot.weights.have_same_shapes() and not snapshot.has_hooks()
+            return is_known or (
+                snapshot.has_same_objects() and snapshot.weights.have_same_shapes() and not snapshot.has_hooks()
+            )
 
         with suppress(Exception), runner.lock:  # if it is no fault of a stale engine, it comes again
             tensors, (has_same_weights, scales), is_same = runner.compute_and_check(call, queue_checks, check_on_host)
@@ -136,10 +141,12 @@ class Dispatcher:
             if is_covered and not needs_a_second_look(manifest, tensors):
                 self._changes = self._new_weights = 0
                 self.loaded.touch(runner)
+                note_pass(snapshot)
                 return Answer(call, runner, tensors, snapshot)
         return None
 
     def _answer_checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        forget_passes()
         snapshot, call = self._read(args, kwargs)
         if not self.loaded.serving(call, snapshot):
             self._raise_if_unbuildable(call, snapshot)

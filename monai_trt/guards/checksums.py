@@ -94,10 +94,10 @@ def kernel_queue(launch: reductions.Launcher, addresses: list[int], sizes: list[
     offsets = (np.arange(len(owners)) - (counts.cumsum() - counts)[owners]) * _CHUNK
     rows = starts[owners] + offsets, np.minimum(lengths[owners] - offsets, _CHUNK), offsets // _UNIT, owners
     table = torch.from_numpy(np.stack(rows, 1)).to(device)  # which waits for the copy, so any stream may read it
-    blocks = min(len(owners), _MOST_BLOCKS), 1
+    blocks = min(len(owners), _MOST_BLOCKS)
 
     def queue() -> Callable[[], list[int]]:
-        sums = launch("checksums", blocks, 8 * len(sizes), (table.data_ptr(), len(owners)))
+        sums = launch("checksums", blocks, 8 * len(sizes), [table.data_ptr(), len(owners)])
         return lambda: np.frombuffer(sums(), np.int64).tolist()
 
     return queue

@@ -12,18 +12,19 @@ from monai_trt.errors import BuildError, RunError
 from monai_trt.kernels import nvrtc
 from monai_trt.kernels.nodes import NoCompiler
 
-THREADS = 256
+THREADS, TENSORS = 256, 32  # of a block, and of one launch of `extremes`
 FACTORS = (0xA0761D6478BD642F, 0xE7037ED1A0B428DB, 0x8EBC6AF09C88C6E3, 0x589965CC75374CC3)
 STEP, MIXES = 0x9E3779B97F4A7C15, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 MACROS = {
     "threads": THREADS,
+    "tensors": TENSORS,
     "step": f"{STEP}ull",
     **{f"factor{index}": f"{factor}ull" for index, factor in enumerate(FACTORS)},
     **{f"mix{index}": f"{mix}ull" for index, mix in enumerate(MIXES)},
 }
 
 _NAMES = "checksums", "extremes"
-_ARGUMENTS = 4  # at most, of 8 bytes each
+_ARGUMENTS = 1 + 7 * TENSORS  # at most, of 8 bytes each. A last one may take up all that are left
 _LEAST_BYTES = 2**15  # of a buffer
 
 
@@ -72,7 +73,7 @@ class Launcher:
             module = _result_of(driver.cuModuleLoadData(compiled()))
             self._functions = {name: _result_of(driver.cuModuleGetFunction(module, name.encode())) for name in _NAMES}
 
-    def __call__(self, name: str, blocks: tuple[int, int], size: int, arguments: tuple[int, ...]) -> Result:
+    def __call__(self, name: str, blocks: int, size: int, arguments: list[int]) -> Result:
         """Queues a kernel on the current stream, with a zeroed result of `size` bytes before its other `arguments`."""
         driver, stream = self._driver, torch.cuda.current_stream(self._device)
         capacity, handle = max(1 << size.bit_length(), _LEAST_BYTES), stream.cuda_stream
@@ -84,7 +85,7 @@ class Launcher:
                 buffer = _Buffer(driver, capacity)
             buffer.copied.synchronize()  # in case nobody has waited for its last result
             buffer.arguments[1 : 1 + len(arguments)] = list(arguments)
-            grid, pointers = (*blocks, 1, THREADS, 1, 1), ctypes.addressof(buffer.pointers)
+            grid, pointers = (blocks, 1, 1, THREADS, 1, 1), ctypes.addressof(buffer.pointers)
             _result_of(driver.cuMemsetD8Async(buffer.on_device, 0, size, handle))
             _result_of(driver.cuLaunchKernel(self._functions[name], *grid, 0, handle, pointers, 0))
             _result_of(driver.cuMemcpyDtoHAsync(buffer.on_host, buffer.on_device, size, handle))

@@ -39,3 +39,14 @@ __device__ inline float silu(float x, float) {
   asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x / 2));
   return x / 2 * tanh + x / 2;
 }
+
+// From Hopper on, a kernel is launched while the one before it still runs. It must call this before it touches any
+// global memory but its weights.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  // The assembler would move a load of read-only data above the wait, but not above an exit that it cannot rule out.
+  unsigned long long now;
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u64 %0, %clock64;" : "=l"(now)::"memory");
+  if (now == ~0ull) asm volatile("exit;");
+#endif
+}

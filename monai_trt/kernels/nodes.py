@@ -30,6 +30,7 @@ class Code(NamedTuple):
 
     cubin: bytes
     shared_bytes: int = 0
+    waits: bool = False  # for the kernel before it, so it may be launched while that one runs
 
 
 @dataclass(frozen=True)

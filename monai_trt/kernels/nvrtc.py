@@ -31,7 +31,8 @@ def compiled(
     lines += map(_source, ("common", *sources))
     target = "90a" if gpu.architecture() == gpu.HOPPER else gpu.architecture()  # which has Hopper's own instructions
     job = "\n".join(lines), sources[-1], f"--gpu-architecture=sm_{target}".encode(), version()
-    return lambda: Code(_remembered(*job), shared_bytes)
+    waits = gpu.architecture() >= gpu.HOPPER
+    return lambda: Code(_remembered(*job), shared_bytes, waits)
 
 
 @cache

@@ -50,25 +50,53 @@ __device__ inline void widen(unsigned& low, unsigned& high, unsigned bits) {
   low = min(low, key), high = max(high, key);
 }
 
-// A row of blocks for each image of `units` aligned units. Gives the complement of its least key, and its largest key.
-extern "C" __global__ void __launch_bounds__(THREADS) extremes(unsigned* keys, const uint4* data, U64 units, U64 halves) {
-  const uint4* image = data + blockIdx.y * units;
+// The images of a tensor, which lie `step` values apart. Each has `blocks` blocks, and the tensor's end before `end`.
+struct Images {
+  const char* data;
+  U64 values, step, kind, first, blocks, end;
+};
+enum { FP32, FP16, BF16 };
+
+struct Tensors {
+  Images each[TENSORS];
+};
+
+__device__ inline unsigned in_fp32(unsigned key, U64 kind) {
+  const unsigned bits = key >> 31 ? key ^ 0x80000000u : ~key;
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)(bits >> 16)));
+  return kind == FP16 ? __float_as_uint(value) : kind == BF16 ? bits & 0xFFFF0000u : bits;
+}
+
+// Gives each image two keys of values in fp32: the complement of its least, and its largest.
+extern "C" __global__ void __launch_bounds__(THREADS) extremes(unsigned* keys, const __grid_constant__ Tensors tensors) {
+  unsigned index = 0, block = blockIdx.x;
+  while (blockIdx.x >= tensors.each[index].end) block = blockIdx.x - tensors.each[index++].end;
+  const Images own = tensors.each[index];
+  const unsigned image = block / (unsigned)own.blocks, size = own.kind == FP32 ? 4 : 2;
+  const char* data = own.data + image * own.step * size;
+  const U64 first = block % (unsigned)own.blocks * THREADS + threadIdx.x, stride = own.blocks * THREADS;
+  const U64 bytes = own.values * size, head = min(-(U64)data % 16, bytes), units = (bytes - head) / 16;
   unsigned low = ~0u, high = 0;
 #pragma unroll 4
-  for (U64 unit = (U64)blockIdx.x * THREADS + threadIdx.x; unit < units; unit += (U64)gridDim.x * THREADS) {
-    const uint4 loaded = image[unit];
+  for (U64 unit = first; unit < units; unit += stride) {
+    const uint4 loaded = ((const uint4*)(data + head))[unit];
     const unsigned words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
     for (int i = 0; i < 4; i++) {
       widen(low, high, words[i]);
-      if (halves) widen(low, high, words[i] << 16);
+      if (size == 2) widen(low, high, words[i] << 16);
     }
   }
+  // The few values before the first aligned unit, and those after the last.
+  if (const U64 at = first * size < head ? first * size : first * size + 16 * units; at < bytes)
+    widen(low, high, size == 2 ? (unsigned)*(const unsigned short*)(data + at) << 16 : *(const unsigned*)(data + at));
   for (int lanes = 16; lanes; lanes /= 2) {
     low = min(low, __shfl_down_sync(~0u, low, lanes));
     high = max(high, __shfl_down_sync(~0u, high, lanes));
   }
-  if (threadIdx.x % 32 == 0) {
-    atomicMax(keys + blockIdx.y, ~low);
-    atomicMax(keys + gridDim.y + blockIdx.y, high);
-  }
+  if (threadIdx.x % 32 || low > high) return;
+  unsigned least = ~0u, most = 0;  // a conversion may change the sign of a NaN
+  widen(least, most, in_fp32(low, own.kind)), widen(least, most, in_fp32(high, own.kind));
+  atomicMax(keys + 2 * (own.first + image), ~least);
+  atomicMax(keys + 2 * (own.first + image) + 1, most);
 }

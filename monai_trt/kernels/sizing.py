@@ -11,6 +11,13 @@ from monai_trt.options import Shape
 Shapes = Sequence[Shape]  # of a kernel's inputs, with an empty one for each that is null
 
 
+class TensorMap(NamedTuple):
+    """A matrix of 16-bit values that Hopper's copy engine reads in boxes, with rows of 128 bytes that it swizzles."""
+
+    shape: Shape
+    box: Shape
+
+
 class Launch(NamedTuple):
     """The grid and the sizes of one launch. The grid's third axis is the batch, unless `blocks` has three."""
 
@@ -18,6 +25,7 @@ class Launch(NamedTuple):
     threads: int
     sizes: dict[str, int]  # in the order of the kernel's `Sizes`
     results: list[Shape]
+    source: TensorMap | None = None  # which the kernel takes in place of its first input's address
 
 
 class Stored:

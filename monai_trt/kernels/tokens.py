@@ -49,6 +49,13 @@ def is_transpose(node: ir.Node | None, order: list[int]) -> bool:
     return node is not None and is_a(node, "Transpose") and list(node.attributes.get_ints("perm", [])) == order
 
 
+def keeps_channels(node: ir.Node) -> bool:
+    """Whether a node reshapes only the voxels of an image."""
+    if not is_a(node, *RESHAPES) or (source := node.inputs[0]) is None:
+        return False
+    return [shape[:2] for shape in corners(source)] == [shape[:2] for shape in corners(node.outputs[0])]
+
+
 def origin(value: ir.Value) -> ir.Value:
     """Returns the value of which this one is a reshape or a transpose, or else itself."""
     node = value.producer()

@@ -42,12 +42,13 @@ def compiled(
     """Returns a function that compiles a `Job` for the current GPU, or takes its code from the cache."""
     # The driver compiles Ampere's PTX for any later GPU.
     target = (gpu.architecture(), "cubin") if _can_assemble(gpu.architecture(), version()) else (gpu.AMPERE, "ptx")
-    return partial(_remembered, Job(folder, function, arguments, sizes, constants, warps, stages, *target))
+    job = Job(folder, function, arguments, sizes, constants, warps, stages, *target, target[0] >= gpu.HOPPER)
+    return partial(_remembered, job)
 
 
 def _remembered(job: Job) -> Code:
     shared_bytes, _, cubin = memos.remembered("kernels", [job, version()], partial(_compiled, job)).partition(b"\n")
-    return Code(cubin, int(shared_bytes))
+    return Code(cubin, int(shared_bytes), job.waits)
 
 
 def _compiled(job: Job) -> bytes:

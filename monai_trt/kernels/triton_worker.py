@@ -28,6 +28,7 @@ class Job(NamedTuple):
     stages: int
     architecture: int
     form: str  # "cubin" or "ptx"
+    waits: bool  # as in `Code`
 
 
 def compile_job(job: Job) -> tuple[int, bytes]:
@@ -38,17 +39,23 @@ def compile_job(job: Job) -> tuple[int, bytes]:
 
     aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(job.arguments.values()) if "*" in kind}
     signature = job.arguments | {"N": record(dict.fromkeys(job.sizes, "i32")), "S": "constexpr"}
-    constants = {"S": record({name: constexpr(value) for name, value in job.constants.items()})}
+    common = _module(Path("common.py"))
+    given = job.constants | {"await_previous_kernel": common.on_hopper_and_later if job.waits else common.before_hopper}
+    constants = {"S": record({name: constexpr(value) for name, value in given.items()})}
     source = triton.compiler.ASTSource(getattr(source_in(job.folder), job.function), signature, constants, aligned)
     options = {"num_warps": job.warps, "num_stages": job.stages, "enable_fp_fusion": True}
     built = triton.compile(source, GPUTarget("cuda", job.architecture, 32), options)
     return built.metadata.shared, built.asm["cubin"] if job.form == "cubin" else built.asm["ptx"].encode() + b"\0"
 
 
-@cache
 def source_in(folder: str) -> Any:
     """Returns the source.py of a folder of kernels, without importing its package."""
-    spec = importlib.util.spec_from_file_location(f"monai_trt_{folder}", Path(__file__).parent / folder / "source.py")
+    return _module(Path(folder, "source.py"))
+
+
+@cache
+def _module(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"monai_trt_{path.parts[0]}", Path(__file__).parent / path)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from monai_trt.guards.unchanged import unchanged
 from monai_trt.maisi.definitions import instantiate
 from monai_trt.maisi.diffusion.conditioning import Condition, Predictor
 from monai_trt.maisi.diffusion.decoding import decode
@@ -248,7 +249,9 @@ class Sampler:
 
     def _denoise(self, context: _MaskContext, noise: Noise, steps: int) -> torch.Tensor:
         latent = noise.latent(context.latent_shape, image_only=context.labels is None)
-        return denoise(context.predict, self._scheduler, latent, steps, noise.generator, self.job.settings.solver)
+        called = (getattr(self.networks, name, None) for name in ("diffusion_unet", "controlnet", "neutral_controlnet"))
+        with unchanged(filter(None, called)):
+            return denoise(context.predict, self._scheduler, latent, steps, noise.generator, self.job.settings.solver)
 
     def _decode(self, latent: torch.Tensor, size: tuple[int, ...], warm_up: bool = False) -> torch.Tensor:
         job, networks = self.job, self.networks

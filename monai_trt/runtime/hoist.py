@@ -9,6 +9,7 @@ import torch
 from monai_trt.call.scales import Scales
 from monai_trt.guards.checksums import Checksums
 from monai_trt.guards.scales import measure
+from monai_trt.guards.unchanged import has_passed, note_pass
 from monai_trt.runtime.engine import Tensors
 from monai_trt.runtime.overlap import is_capturing
 
@@ -46,8 +47,11 @@ class HoistedResults:
         if is_capturing(device):
             return run()
         if self._are_the_same(leaves):
+            if has_passed(self._checksums):
+                return run()
             sums, outputs = self._checksums.queue(), run()
             if sums() == self._sums:
+                note_pass(self._checksums)
                 return outputs
         self._results = self._scales = None
         self._checksums = Checksums([leaf for leaf in leaves if type(leaf) is not float])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from monai_trt.call.download import queue_download
+from monai_trt.guards.extremes import Images, Pairs, queue_extremes
 from monai_trt.plan.manifest import Manifest
 from monai_trt.runtime.overlap import is_capturing
 
@@ -45,20 +45,21 @@ class OverflowWatch:
     """Reads each call's flag during the next call, after that call's own work is queued behind it."""
 
     def __init__(self) -> None:
-        self._pending: Callable[[], torch.Tensor] | None = None
+        self._pending: Callable[[], list[Pairs]] | None = None
 
     def submit(self, outputs: list[torch.Tensor]) -> bool:
         """Flags these outputs on their device, and tells whether the last ones were non-finite."""
-        floats = [output for output in outputs if output.is_floating_point() and output.device == outputs[0].device]
+        floats = [output for output in outputs if output.is_floating_point() and output.numel()]
         if not floats or is_capturing(floats[0].device):
             return False
-        sums = [output.sum(dtype=torch.float32) for output in _first_channels(floats)]  # which makes no mask in memory
-        total = sums[0] if len(sums) == 1 else torch.stack(sums).sum()
-        queued, overflowed = queue_download(total), self.collect()
+        images = [Images(output, int(output.ndim > 3)) for output in _first_channels(floats)]
+        queued, overflowed = queue_extremes(images), self.collect()
         self._pending = queued
         return overflowed
 
     def collect(self) -> bool:
         """Waits for the last flag, and returns whether those outputs were non-finite."""
-        total, self._pending = self._pending, None
-        return total is not None and not math.isfinite(total().item())
+        extremes, self._pending = self._pending, None
+        return extremes is not None and not all(
+            math.isfinite(x) for pairs in extremes() for pair in pairs for x in pair
+        )

@@ -8,6 +8,7 @@ import torch
 
 from monai_trt.guards import checksums, reductions
 from monai_trt.guards.checksums import Checksums, hash_of
+from monai_trt.guards.extremes import Images, queue_extremes
 from monai_trt.guards.scales import measure
 from monai_trt.guards.weights import Weights
 from monai_trt.kernels import gpu
@@ -89,6 +90,20 @@ def test_the_scales_come_from_every_value(dtype, shape):
         assert scales == measure({"x": changed.double()})
         assert scales["x.peak"] == changed.nan_to_num(0, 0, 0).abs().max()
         assert ("x.nan" in scales, "x.infinity" in scales) == (math.isnan(value), math.isinf(value))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_many_tensors_of_any_layout_get_their_own_extremes(seed):
+    rng, tensors = random.Random(seed), []
+    for _ in range(70):
+        shape, start = [rng.randint(1, most) for most in (3, 4, 9, rng.choice([2, 4000]))], rng.randrange(9)
+        dtype = rng.choice([torch.float16, torch.bfloat16, torch.float32, torch.int16])
+        x = (99 * torch.randn(start + math.prod(shape), device=DEVICE)).to(dtype)[start:].view(shape)
+        x.view(-1)[rng.choice([0, -1])] = rng.choice([-999, 999])
+        layouts = x, x[:, :2], x[..., ::2], x.contiguous(memory_format=torch.channels_last)
+        tensors.append(Images(rng.choice(layouts), rng.randrange(3)))
+    rows = [images.tensor.reshape(images.number, -1) for images in tensors]
+    assert queue_extremes(tensors)() == [torch.stack(each.aminmax(dim=1), 1).tolist() for each in rows]
 
 
 @needs_gpu

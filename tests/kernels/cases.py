@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from monai.networks.blocks import ChannelSELayer, UnetResBlock
+from monai.networks.blocks import ChannelSELayer, SpatialAttentionBlock, UnetResBlock
 from monai.networks.blocks.mednext_block import MedNeXtDownBlock, MedNeXtUpBlock
 from monai.networks.nets import DenseNet, DynUNet, UNet
 from monai.networks.nets.autoencoderkl import AEKLResBlock
@@ -294,7 +294,14 @@ CASES = {
     ),
     "SENet": (senet, VOLUME, {"streamed": 1, "excitation": 1, "normalise": 1}),
     "pools": (pools, (2, 8, 9, 13), {"dense": 1, "pooling": 3}),
-    "attention": (Attentive, (2, 8, 4, 4, 8), {"dense": 1, "attend": 3}),
+    "attention": (Attentive, (2, 8, 4, 4, 8), {"dense": 1, "shifted": 3, "view": 1, "cublas": 1}),
+    "attention block": (
+        lambda: nn.Sequential(
+            conv(8, 32), SpatialAttentionBlock(3, 32, 16, 8, use_flash_attention=True), nn.AvgPool3d(2)
+        ),
+        (2, 8, 4, 6, 8),
+        {"dense": 1, "affine": 1, "normalise": 1, "cublas": 1, "flash": 1, "linear": 1, "view": 3, "pooling": 1},
+    ),
 }
 
 

@@ -17,6 +17,7 @@ from monai_trt.kernels.nodes import has_channels_last, kernel_of
 from monai_trt.kernels.partition.cutting import cut_at_kernels
 from monai_trt.kernels.sizing import Stored
 from monai_trt.kernels.triton_worker import record
+from monai_trt.runtime.cuda.attention import heads_of
 from monai_trt.runtime.cuda.cublas import CublasLinear
 from monai_trt.runtime.cuda.launch import serialised
 from monai_trt.runtime.cuda.view import ViewStep
@@ -127,7 +128,7 @@ def interpret(node, shapes, inputs, outputs):
             weights,
             *map(float, kernel.slopes),
             record(planned.sizes),
-            SimpleNamespace(**kernel.code()),
+            SimpleNamespace(**kernel.code(), await_previous_kernel=lambda: None),
         )
 
 
@@ -154,6 +155,11 @@ def imitate(node, *inputs):
     match node.op_type:
         case "attend":
             return [nn.functional.scaled_dot_product_attention(*inputs, scale=kernel.slopes[0] * np.log(2))]
+        case "shifted":
+            result = torch.empty(launch_of(node, inputs).results[0])
+            *operands, merged = heads_of(kernel.sizing.geometry, *(x.contiguous() for x in inputs), result)
+            merged.copy_(nn.functional.scaled_dot_product_attention(*operands, scale=kernel.slopes[0] * np.log(2)))
+            return [result]
         case "conversion":
             return inputs
         case "sliding":

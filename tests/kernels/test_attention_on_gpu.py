@@ -9,10 +9,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from monai_trt.kernels import gpu
 from monai_trt.kernels.attention import matcher
-from monai_trt.kernels.attention.settings import ShiftedSettings, Tiles
+from monai_trt.kernels.attention.geometry import Axis, HeadGeometry, Packing
+from monai_trt.kernels.attention.settings import HopperSettings, ShiftedSettings, Tiles
 from monai_trt.kernels.nodes import kernel_node
 from monai_trt.runtime.cuda.launch import kernel_names, serialised
-from tests.helpers import DEVICE, assert_same, check, needs_gpu, rand, record
+from tests.helpers import DEVICE, assert_same, check, needs_gpu, needs_hopper, rand, record
 from tests.kernels.attentions import CASES, Picks, assert_computes, lift_limits
 from tests.kernels.test_attention import exported, placed
 
@@ -60,6 +61,24 @@ def test_polynomials_keep_the_range_of_the_exponential(later_keys):
         assert result.isnan().all()
     else:
         assert_same(result.double(), scaled_dot_product_attention(*(x.double() for x in given), scale=0.3), 4e-3)
+
+
+@needs_hopper
+@pytest.mark.parametrize("keys", [1, 64, 65, 128, 777])
+@pytest.mark.parametrize("last_key", [1, 2**10, torch.inf, torch.nan])  # the second overflows the first pass
+def test_hoppers_kernel_for_any_number_and_size_of_keys(keys, last_key):
+    query, (key, value) = rand(2, 3, 300, 32).half().abs(), rand(2, 2, 3, keys, 32).half()
+    key[0, :, -1] = key[0, :, -1].abs() * last_key
+    given, result = [query, key, value], torch.full_like(query, 7)
+    *operands, output = (
+        ir.val(name, TYPES[x.dtype], ir.Shape(x.shape)) for name, x in zip("qkvr", (*given, result), strict=True)
+    )
+    axes = Axis(1, by_length=True), Axis(3), Axis(1, by_queries=True), Axis(32)
+    kernel = HopperSettings(HeadGeometry(3, 32, 3, *[Packing()] * 4, axes)).kernel(0.3)
+    on_the_gpu(kernel_node(kernel, operands, [output]), None, given, [result])
+    expected = (0.3 * query.double() @ key.double().mT).softmax(-1) @ value.double()
+    assert torch.equal(result.isnan(), expected.isnan())
+    assert_same(result.double().nan_to_num(), expected.nan_to_num(), 4e-3)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from monai_trt.kernels.convolution import sliding
 from monai_trt.kernels.linear.settings import EPILOGUE
 from monai_trt.kernels.neighbours import Activation
 from monai_trt.runtime.cuda.launch import kernel_names
-from tests.helpers import check, needs_gpu, rand, record
+from tests.helpers import check, needs_gpu, needs_hopper, rand, record
 from tests.kernels.imitation import on_memory
 from tests.kernels.layers import assert_computes, case_of
 from tests.kernels.test_convolutions import on_the_gpu
@@ -43,6 +43,13 @@ def test_a_linear_layer_and_the_pass_after_cublas(seed):
         assert_linear_computes(seed, tile, run, half(seed))
 
 
+@needs_hopper
+@pytest.mark.parametrize("seed", range(12))
+def test_a_linear_layer_on_hopper(seed):
+    """The most tokens give each block several tiles."""
+    assert_linear_computes(seed, (256, 192, 128)[seed // 4], run, half(seed), tokens=(1, 67, 30001))
+
+
 @pytest.mark.parametrize(("seed", "width"), list(enumerate([8, 96, 768, 1024, 1280, 8192])))
 def test_a_norm(seed, width):
     for adds in (False, True):
@@ -71,7 +78,13 @@ def test_a_depthwise_convolution_of_planes(layer, sizes, precision):
     ("name", "winner"),
     [
         *[("ViT", "linear"), ("MONAI", "cublas"), ("ConvNeXt", "linear"), ("layer scale", "cublas")],
-        *[("grids", "linear"), ("gated", "cublas"), ("activations", None)],
+        *[
+            ("grids", "linear"),
+            ("ViT", "pipelined"),
+            ("gated", "pipelined"),
+            ("gated", "cublas"),
+            ("activations", None),
+        ],
     ],
 )
 def test_a_network_runs_in_the_kernels(hook, monkeypatch, name, winner):

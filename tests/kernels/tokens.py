@@ -12,6 +12,7 @@ from torch.nn import functional
 from monai_trt.kernels.layer_norm import matcher as norms
 from monai_trt.kernels.linear import layer as linears
 from monai_trt.kernels.linear import settings
+from monai_trt.kernels.linear.pipelined import Pipelined
 from monai_trt.kernels.nodes import kernel_node
 from monai_trt.kernels.partition import groups
 from monai_trt.kernels.tokens import ScaledSum
@@ -30,13 +31,13 @@ def lift_limits(monkeypatch):
 
 @dataclass
 class Favours(cases.Lottery):
-    """A timer by which our kernel wins each linear layer, or cuBLAS."""
+    """A timer by which one of our kernels wins each linear layer, or cuBLAS."""
 
     winner: str = "linear"
 
     def kernels(self, key, make):
         if key[0] in ("linear", "cublas"):
-            return 1 if key[0] == self.winner else 2
+            return 1 if ("pipelined" if isinstance(key[1], Pipelined) else key[0]) == self.winner else 2
         return super().kernels(key, make)
 
 
@@ -178,7 +179,10 @@ NETWORKS = {
 
 def counted(functions):
     """The norms and the linear layers among the functions of a plan's steps."""
-    return tuple(sum(map(functions.count, kinds)) for kinds in (("layer_norm", "sum_and_norm"), ("linear", "cublas")))
+    return tuple(
+        sum(map(functions.count, kinds))
+        for kinds in (("layer_norm", "sum_and_norm"), ("linear", "pipelined", "cublas"))
+    )
 
 
 TILES = [settings._TWO_BLOCKS, settings._WIDE, settings._SMALL]
@@ -199,15 +203,24 @@ def _noise(dtype, *shape, scale=1):
     return (scale * torch.randn(shape, device=DEVICE)).to(DTYPES[dtype]).double()
 
 
-def _assert_rounded(actual, expected, dtype, steps=1):
-    step = steps * torch.finfo(DTYPES[dtype]).eps
-    torch.testing.assert_close(actual.double(), expected, rtol=step, atol=step)
+def _assert_rounded(actual, expected, dtype, steps=1, carried=0):
+    """`carried` is the size of what was rounded on the way."""
+    bound = torch.finfo(DTYPES[dtype]).eps * (steps * (1 + expected.abs()) + carried)
+    assert actual.shape == expected.shape and ((actual - expected).abs() / bound).max() <= 1
 
 
 def assert_linear_computes(seed, tile, run, dtype=ir.DataType.FLOAT16, tokens=(1, 67, 600)):
-    """Checks each value of a random layer's kernel against float64. `run` takes a node and its inputs."""
+    """Checks each value of a random layer's kernel against float64. `run` takes a node and its inputs.
+
+    A number in place of a tile is the width of one of Hopper's, which rounds the products before it goes on.
+    """
+    multiplies = (on_hopper := isinstance(tile, int)) or tile.depth
     rng, (curve, activate), adds = random.Random(seed), CURVES[seed % 5], seed % 2
-    inputs, outputs, count = rng.choice([8, 72, 128, 320]), rng.choice([8, 40, 136, 256]), 1 + (seed % 3 == 2)
+    inputs, outputs, count = (
+        rng.choice([8, 72, 128, 320, 648][: 4 + on_hopper]),
+        rng.choice([8, 40, 136, 256]),
+        1 + (seed % 3 == 2),
+    )
     matrices = [_noise(dtype, inputs, outputs, scale=2 * inputs**-0.5) for _ in range(count)]
     biases, scale = _noise(dtype, count, outputs), torch.randn(outputs, device=DEVICE)
     products = tuple(
@@ -215,18 +228,22 @@ def assert_linear_computes(seed, tile, run, dtype=ir.DataType.FLOAT16, tokens=(1
         for matrix, bias in zip(matrices, biases, strict=True)
     )
     for length in tokens:
-        widths = inputs if tile.depth else outputs * count, outputs, outputs
+        widths = inputs if multiplies else outputs * count, outputs, outputs
         source, addend, result = _values(dtype, *([2, length, width] for width in widths))
         total = ScaledSum(result, scale.numpy(force=True), addend, result) if adds else None
-        kernel = settings.kernel(linears.Linear(source, products, result, curve, total), tile)
-        x, other = _noise(dtype, *source.shape, scale=1 if tile.depth else 4), _noise(dtype, *addend.shape)
+        layer = linears.Linear(source, products, result, curve, total)
+        kernel = settings.kernel(
+            layer, Pipelined(inputs, outputs, tile, -(-layer.columns // tile)) if on_hopper else tile
+        )
+        x, other = _noise(dtype, *source.shape, scale=1 if multiplies else 4), _noise(dtype, *addend.shape)
         (actual,) = run(kernel_node(kernel, [source, addend if adds else None], [result]), *[x, other][: 1 + adds])
-        if tile.depth:
+        if multiplies:
             gate, *factor = (x @ matrix + bias for matrix, bias in zip(matrices, biases, strict=True))
         else:
             gate, *factor = x.unflatten(-1, (-1, count)).unbind(-1)
         expected = activate(gate) * (factor[0] if factor else 1)
-        _assert_rounded(actual, expected * scale + other if adds else expected, dtype, count)
+        carried = on_hopper * count * (gate * (factor[0] if factor else 1) * (scale if adds else 1)).abs()
+        _assert_rounded(actual, expected * scale + other if adds else expected, dtype, count, carried)
 
 
 def assert_norm_computes(width, adds, centres, run, dtype=ir.DataType.FLOAT16):

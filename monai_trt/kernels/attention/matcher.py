@@ -23,21 +23,23 @@ _OPSET = 23
 Jobs = dict[Way | None, Future[float]]  # the time of each way, and under None the backend's
 
 
-def start_timing(model: ir.Model, timer: LayerTimer) -> None:
+def start_timing(model: ir.Model, on_hopper: bool, timer: LayerTimer) -> None:
     """Has the timer's threads take the times that `place` will need, while other layers are searched."""
-    _started(_large(model.graph), timer)
+    _started(_large(model.graph), on_hopper, timer)
 
 
-def place(model: ir.Model, timer: LayerTimer) -> None:
+def place(model: ir.Model, on_hopper: bool, timer: LayerTimer) -> None:
     """Replaces each large attention on which a kernel wins, in place."""
-    _replace(_large(model.graph), timer)
+    _replace(_large(model.graph), on_hopper, timer)
 
 
-def place_between_kernels(model: ir.Model, timer: LayerTimer) -> None:
+def place_between_kernels(model: ir.Model, on_hopper: bool, timer: LayerTimer) -> None:
     """Does the same for attention that is smaller, but would be all of an engine between two kernels."""
     if any(map(kernel_of, model.graph)):
         nodes = [node for node, scores in _scores(model.graph).items() if scores >= LEAST_BETWEEN_KERNELS]
-        _replace([node for node in nodes if (layer := _layer_at(node)) and _kernels_beside(layer) == 2], timer)
+        _replace(
+            [node for node in nodes if (layer := _layer_at(node)) and _kernels_beside(layer) == 2], on_hopper, timer
+        )
 
 
 def _large(graph: ir.Graph) -> list[ir.Node]:
@@ -49,16 +51,16 @@ def _layer_at(node: ir.Node) -> Layer | None:
     return layer_of(found) if (found := attention_at(node)) else None
 
 
-def _started(nodes: list[ir.Node], timer: LayerTimer) -> dict[str, Jobs]:
-    kinds = {_kind(layer): layer for layer in filter(None, map(_layer_at, nodes))}
-    return {kind: _jobs(layer, timer) for kind, layer in kinds.items()}
+def _started(nodes: list[ir.Node], on_hopper: bool, timer: LayerTimer) -> dict[str, Jobs]:
+    kinds = {_kind(layer, on_hopper): layer for layer in filter(None, map(_layer_at, nodes))}
+    return {kind: _jobs(layer, on_hopper, timer) for kind, layer in kinds.items()}
 
 
-def _replace(nodes: list[ir.Node], timer: LayerTimer) -> None:
-    jobs = _started(nodes, timer)
+def _replace(nodes: list[ir.Node], on_hopper: bool, timer: LayerTimer) -> None:
+    jobs = _started(nodes, on_hopper, timer)
     wait([job for race in jobs.values() for job in race.values()])  # they read the graph
     for layer in filter(None, map(_layer_at, nodes)):  # found anew, since one may read the last one's result
-        if way := _fastest(layer, jobs.get(_kind(layer)) or _jobs(layer, timer), timer):
+        if way := _fastest(layer, jobs.get(_kind(layer, on_hopper)) or _jobs(layer, on_hopper, timer), timer):
             put(layer, way)
 
 
@@ -75,9 +77,9 @@ def _kernels_beside(layer: Layer) -> int:
     return is_after_one + (bool(readers) and all(map(kernel_of, readers)))
 
 
-def _kind(layer: Layer) -> str:
+def _kind(layer: Layer, on_hopper: bool) -> str:
     """Layers of one kind share their race."""
-    return repr([_outline(layer), ways(layer)])
+    return repr([_outline(layer), ways(layer, on_hopper)])
 
 
 def _outline(layer: Layer) -> str:
@@ -88,11 +90,13 @@ def _outline(layer: Layer) -> str:
     return repr([layer.dtype, layer.geometry, shapes, bias, layer.attention.is_causal])
 
 
-def _jobs(layer: Layer, timer: LayerTimer) -> Jobs:
+def _jobs(layer: Layer, on_hopper: bool, timer: LayerTimer) -> Jobs:
     """The backend could not win with distances, since it would write out their sum."""
     outline, submit = _outline(layer), timer.threads.submit
     theirs: Jobs = {} if layer.bias.distances else {None: submit(timer.backend, _example(layer))}
-    return theirs | {way: submit(timer.kernels, (way, outline), partial(alone, layer, way)) for way in ways(layer)}
+    return theirs | {
+        way: submit(timer.kernels, (way, outline), partial(alone, layer, way)) for way in ways(layer, on_hopper)
+    }
 
 
 def _fastest(layer: Layer, jobs: Jobs, timer: LayerTimer) -> Way | None:

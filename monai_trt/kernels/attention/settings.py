@@ -4,12 +4,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from monai_trt.kernels import triton_compiler
+import onnx_ir as ir
+
+from monai_trt.kernels import nvrtc, triton_compiler
 from monai_trt.kernels.attention.geometry import MOST_VALUES, HeadGeometry, Packing
+from monai_trt.kernels.hopper import wgmma
 from monai_trt.kernels.nodes import CHUNK, Kernel
 from monai_trt.kernels.sizing import Launch, Shapes, Sizing, Stored, require
 
 _LEAST_SIDE = 16  # of a tile in a product
+_SHIFTED_BYTES = 4 * 16 * (9 * 130 + 1)  # the buffers of shifted.cu, with their barriers
 
 
 def tile_for(count: int) -> int:
@@ -51,6 +55,24 @@ class ShiftedSettings(Sizing):
 
 
 @dataclass(frozen=True)
+class HopperSettings(Sizing):
+    """The settings of shifted.cu, which does the work of `attend` for heads of 32, in any packing."""
+
+    geometry: HeadGeometry
+
+    def launch(self, shapes: Shapes) -> Launch:
+        _, queries, keys, result = self.geometry.sizes(shapes)
+        return Launch((-(-queries // 256), self.geometry.groups), 640, _sizes(self.geometry, queries, keys), [result])
+
+    def kernel(self, scale: float) -> Kernel:
+        """Returns the kernel for scores that are multiplied by `scale`."""
+        macros = wgmma("score", 64, in_registers=True) | wgmma("mix", 40, '"bf16"', in_registers=True, by_rows=True)
+        sources, sizes = ["hopper", "attention/shifted"], tuple(_sizes(self.geometry, 1, 1))
+        code = nvrtc.compiled(sources, ir.DataType.FLOAT16, macros, sizes, _SHIFTED_BYTES)
+        return Kernel("shifted", self, code, slopes=(scale * math.log2(math.e),), channels_last=False)
+
+
+@dataclass(frozen=True)
 class FlashSettings(Sizing):
     """The settings of `flash`. It takes queries, keys, values, an addend, a table, its slices, distances and marks.
 
@@ -87,10 +109,7 @@ class FlashSettings(Sizing):
         return Launch((-(-queries // self.tiles.rows), geometry.groups), 32 * self.tiles.warps, sizes, [result])
 
     def _sizes(self, queries: int, keys: int, count: int, period: int, table_rows: int) -> dict[str, int]:
-        geometry = self.geometry
-        sizes = {"heads": geometry.heads, "queries": queries, "keys": keys}
-        for name, tokens in {"query": queries, "key": keys, "value": keys, "result": queries}.items():
-            sizes |= _strides(name, geometry, getattr(geometry, name), tokens)
+        sizes = _sizes(self.geometry, queries, keys)
         return sizes | {"repeats": self.repeats, "addends": count, "period": period, "table_rows": table_rows}
 
     def kernel(self, scale: float, gives_zeros: bool) -> Kernel:
@@ -143,6 +162,13 @@ class DistanceSettings(Sizing):
         constants = {"size": size, "main": tile_for(size), "columns": self.columns, "axes": len(self.lines)}
         code = _compiled("measure", arguments, tuple(self._sizes(1)), constants, self.tiles)
         return Kernel("measure", self, code, slopes=(factor,), channels_last=False)
+
+
+def _sizes(geometry: HeadGeometry, queries: int, keys: int) -> dict[str, int]:
+    sizes = {"heads": geometry.heads, "queries": queries, "keys": keys}
+    for name, tokens in {"query": queries, "key": keys, "value": keys, "result": queries}.items():
+        sizes |= _strides(name, geometry, getattr(geometry, name), tokens)
+    return sizes
 
 
 def _strides(name: str, geometry: HeadGeometry, packing: Packing, tokens: int) -> dict[str, int]:

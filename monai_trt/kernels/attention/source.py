@@ -30,6 +30,7 @@ def attend(
     S: tl.constexpr,
 ) -> None:
     """Takes (batch, heads, tokens, size) tensors: `value` in bf16, the others in fp16. `scale` is for base 2."""
+    S.await_previous_kernel()
     head, first = tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1), tl.program_id(0) * S.rows
     own, exists = (head * N.queries + first) * S.size + _tile(S.rows, S.size), _are_below(first, S.rows, N.queries)
     rows, start = tl.load(query + own, exists[:, None], 0.0), head * N.keys * S.size
@@ -127,6 +128,7 @@ def flash(
 
     A query that sees no key is divided by `empty_total`: one gives zeros, and zero gives NaN.
     """
+    S.await_previous_kernel()
     pair, first = tl.program_id(2).to(tl.uint32) * tl.num_programs(1) + tl.program_id(1), tl.program_id(0) * S.rows
     sample, head = (pair // tl.cast(N.heads, tl.uint32)).to(tl.int64), (pair % tl.cast(N.heads, tl.uint32)).to(tl.int32)
     query += (sample * N.query_sample + (head * N.query_head + N.query_first)) * 8
@@ -271,6 +273,7 @@ def measure(
     S: tl.constexpr,
 ) -> None:
     """Multiplies queries by the vectors of relative positions. A block's queries share one line of the grid."""
+    S.await_previous_kernel()
     line = tl.program_id(1)
     axis = (line >= N.lines_0).to(tl.int32) + (line >= N.lines_0 + N.lines_1).to(tl.int32)
     lines = tl.where(axis == 0, N.lines_0, tl.where(axis == 1, N.lines_1, N.lines_2))

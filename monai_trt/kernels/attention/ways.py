@@ -14,9 +14,17 @@ from monai_trt.graph.sizes import known_factor, usual_shape
 from monai_trt.kernels.attention.bias import Addend, Distance
 from monai_trt.kernels.attention.layer import Layer, shape_in_use
 from monai_trt.kernels.attention.operands import Source, shapes_of
-from monai_trt.kernels.attention.settings import DistanceSettings, FlashSettings, ShiftedSettings, Tiles, tile_for
+from monai_trt.kernels.attention.settings import (
+    DistanceSettings,
+    FlashSettings,
+    HopperSettings,
+    ShiftedSettings,
+    Tiles,
+    tile_for,
+)
 from monai_trt.kernels.nodes import CHUNK, HALVES, LARGEST_GRID, Operator, editor_at, kernel_node, suits_kernels
 
+FUNCTIONS = "attend", "shifted", "flash", "fused_attention"  # of the ways' last nodes
 LEAST_KEYS_FOR_A_SHIFT = 1024  # with fewer, copying the operands costs more than a fixed shift saves
 LEAST_FOR_POLYNOMIALS = 2**30  # scores, below which their small gain would not repay three more variants
 _SHIFTED = [Tiles(64, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(64, 128, 4, 2), Tiles(128, 64, 8, 3)]
@@ -32,13 +40,15 @@ class Library:
     name: str
 
 
-Way = ShiftedSettings | FlashSettings | Library
+Way = HopperSettings | ShiftedSettings | FlashSettings | Library
 
 
-def ways(layer: Layer) -> list[Way]:
+def ways(layer: Layer, on_hopper: bool) -> list[Way]:
     """Returns the ways that are worth timing."""
     size, found = layer.geometry.size, list[Way]()
     if _can_shift(layer):
+        if on_hopper and size == 32:  # with few queries, its large blocks would leave the GPU idle
+            return [HopperSettings(layer.geometry), _flash(layer, _tiles(layer)[0])]
         found += [ShiftedSettings(size, tiles) for tiles in _SHIFTED]
         if size == 32:  # the exponentials bound it, which the others have more work around
             is_huge = math.prod(layer.sizes[:3]) * layer.geometry.heads >= LEAST_FOR_POLYNOMIALS
@@ -183,7 +193,7 @@ def _as_numbers(edit: Editor, addend: Addend) -> ir.Value:
 
 def _nodes(
     layer: Layer,
-    way: FlashSettings | Library,
+    way: HopperSettings | FlashSettings | Library,
     given: Callable[[Source | Addend | np.ndarray], ir.Value],
     value: Callable[[ir.DataType, Sequence[Any]], ir.Value],
     result: ir.Value,
@@ -193,6 +203,8 @@ def _nodes(
         settings: dict[str, Any] = {"library": way.name, "geometry": layer.geometry.to_json()}
         settings |= {"scale": layer.scale, "is_causal": attention.is_causal}
         return [kernel_node(Operator("fused_attention", settings, channels_last=False), operands, [result])]
+    if isinstance(way, HopperSettings):
+        return [kernel_node(way.kernel(layer.scale), operands, [result])]
     nodes, products, marks = [], None, None
     if source := layer.for_distances:
         ordered, queries = _by_step(distances), given(source)

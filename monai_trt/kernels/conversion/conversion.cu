@@ -34,6 +34,7 @@ __device__ inline void write(const float (&x)[8], RESULT* to, long long count, b
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     conversion(const SOURCE* __restrict__ source, RESULT* __restrict__ result, const void* no_weights, const Sizes n) {
+  await_previous_kernel();
   const long long voxels = n.voxels, index = (long long)blockIdx.x * THREADS + threadIdx.x;
   __align__(16) float x[8][8], y[8];
   if (!GATHERS && !SCATTERS) {  // the samples are one row, so that every thread's values are aligned

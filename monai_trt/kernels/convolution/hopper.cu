@@ -1,15 +1,4 @@
-// What the kernels for Hopper's tensor cores share. MULTIPLY(sums, a, b) is one wgmma of 64 rows and 16 terms.
-
-// What wgmma reads: where a matrix starts, and its steps to the next 8 channels and the next 8 rows, all in 16 bytes.
-__device__ inline unsigned long long matrix(unsigned start, unsigned to_channels, unsigned to_rows) {
-  return (start + (to_channels << 16)) | (unsigned long long)to_rows << 32;
-}
-
-// Keeps the compiler from moving its own use of the sums across a wgmma, which runs in the background.
-template <int COUNT>
-__device__ inline void pin(float (&sums)[COUNT]) {
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
-}
+// What the convolutions for Hopper's tensor cores share.
 
 __device__ inline void normalise(uint4& values, const float (&scale)[8], const float (&shift)[8], float slope) {
   for (int i = 0; i < 8; i += 2) {

@@ -5,24 +5,16 @@ from collections.abc import Callable
 from monai_trt.kernels import nvrtc
 from monai_trt.kernels.convolution.fusion import Fusion
 from monai_trt.kernels.convolution.variant import Variant
+from monai_trt.kernels.hopper import wgmma
 from monai_trt.kernels.nodes import Code
-
-SHARED_BYTES = 226 * 1024
 
 
 def compiled(variant: Variant, width: int, shared_bytes: int, **macros: int) -> Callable[[], Code]:
     """`width` is the number of columns of one wgmma."""
-    count = width // 2
-    names = ", ".join(f"%{index}" for index in range(count))
-    sums = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
-    operation = f'"wgmma.mma_async.sync.aligned.m64n{width}k16.f32." HALF "." HALF'
-    multiply = (
-        f'asm volatile({operation} " {{{names}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;" : {sums} : "l"(a), "l"(b))'
-    )
     return nvrtc.compiled(
-        ["convolution/hopper", f"convolution/{variant.function}"],
+        ["hopper", "convolution/hopper", f"convolution/{variant.function}"],
         variant.fusion.dtype,
-        variant.constants() | macros | {"multiply(sums, a, b)": multiply},
+        variant.constants() | macros | wgmma("multiply", width),
         variant.size_names(),
         shared_bytes,
     )

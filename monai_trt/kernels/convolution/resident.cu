@@ -75,8 +75,9 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
   moments += ((sample * workers + worker) * 4 + warp) * (OUTPUTS / 2) + pair;
 
   for (int i = threadIdx.x; i < WEIGHTS; i += 128 * GROUPS) shared[i] = weights[i];
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  publish();
   __syncthreads();
+  await_previous_kernel();
   uint4* plane = shared + WEIGHTS + group * CHUNKS * PITCH;
   const unsigned weights_at = __cvta_generic_to_shared(shared) / 16, plane_at = __cvta_generic_to_shared(plane) / 16;
 
@@ -118,15 +119,15 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
       if (z < n.depth) {
         const unsigned fresh = z >> 30;  // 0, which keeps the compiler from saving every address in a register
         pin(sums);  // other work from here to the wait would make the compiler run the products one by one
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        begin_products();
 #pragma unroll
         for (int tap = 0; tap < 9; tap++)
 #pragma unroll
           for (int chunk = 0; chunk < CHUNKS; chunk += 2)
             MULTIPLY(sums, matrix(plane_at + fresh + chunk * PITCH + tap / 3 * 10 + tap % 3, PITCH, 10),
-                     matrix(weights_at + fresh + (tap * CHUNKS + chunk) * 3 * COLUMNS, 3 * COLUMNS, 8));
-        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+                     matrix(weights_at + fresh + (tap * CHUNKS + chunk) * 3 * COLUMNS, 3 * COLUMNS, 8), true);
+        commit_products();
+        await_products<0>();
         pin(sums);
       }
 

@@ -10,6 +10,7 @@ from monai_trt.kernels.convolution.fusion import Fusion
 from monai_trt.kernels.convolution.layer import Layer, Sizes, bytes_in_order
 from monai_trt.kernels.convolution.variant import Schedule, Variant
 from monai_trt.kernels.gpu import multiprocessors
+from monai_trt.kernels.hopper import SHARED_BYTES
 from monai_trt.kernels.nodes import Code
 from monai_trt.kernels.sizing import divisor, require
 
@@ -72,7 +73,7 @@ def variants(fusion: Fusion, sizes: Sizes) -> list[Resident]:
         and (geometry.outputs % 8 == 0 or not (fusion.last or fusion.gives_moments))
     )
     tiles = (Resident(fusion, n, False) for n in range(48, 0, -8) if fits and -(-geometry.outputs // 8) * 8 % n == 0)
-    widest = next((variant for variant in tiles if variant.shared_bytes <= hopper.SHARED_BYTES), None)
+    widest = next((variant for variant in tiles if variant.shared_bytes <= SHARED_BYTES), None)
     if widest is None or widest.column_tiles > _MOST_TILES:
         return []
     return [widest] if math.prod(sizes.source) >= 64 * _LEAST_PLANES * widest.blocks(sizes) * widest.groups else []

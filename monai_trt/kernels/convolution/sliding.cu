@@ -8,6 +8,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     sliding(const Pair* __restrict__ source, const void* no_second, const void* no_scale, const void* no_shift,
             const void* no_addend, Pair* __restrict__ result, void* no_moments, const float2* __restrict__ weights,
             float, float slope, float, const Sizes n) {
+  await_previous_kernel();
   const unsigned index = blockIdx.x * THREADS + threadIdx.x, pair = index % PAIRS, tile = index / PAIRS;
   const unsigned band = tile / n.strips, plane = band / n.bands;
   if (plane >= n.planes) return;

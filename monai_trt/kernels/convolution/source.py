@@ -25,6 +25,7 @@ def dense(
     S: tl.constexpr,
 ) -> None:
     """A matmul whose left side is gathered. `second` has further channels, as if it were concatenated."""
+    S.await_previous_kernel()
     tile, voxels, channels = _tile(S)
     phase, step = _phase(tile, S), S.depth * S.padded_outputs
     matrix = weights + 2 * S.padded_outputs + phase * (S.first_steps + S.second_steps) * step + channels[None, :]
@@ -62,6 +63,7 @@ def finish(
     S: tl.constexpr,
 ) -> None:
     """Adds up the splits of another kernel, and does what follows the sums."""
+    S.await_previous_kernel()
     tile, voxels, channels = _tile(S)
     total = tl.zeros([S.rows, S.columns], tl.float32)
     for first in range(0, N.splits, 8):
@@ -89,6 +91,7 @@ def depthwise(
     S: tl.constexpr,
 ) -> None:
     """A convolution of each channel by itself."""
+    S.await_previous_kernel()
     tile, voxels, channels = _tile(S)
     phase = _phase(tile, S)
     source += tl.program_id(2).to(tl.int64) * N.source_voxels * S.inputs

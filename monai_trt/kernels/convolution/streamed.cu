@@ -13,35 +13,6 @@ constexpr int SLAB = KERNEL_X * CHUNKS * COLUMNS;  // as [x][chunk][column][8]
 constexpr int LINES = KERNEL_Z * KERNEL_Y, STAGES = INPUTS / DEPTH, TILES = PADDED_OUTPUTS / COLUMNS;
 constexpr int LOADERS = 224, IN_FLIGHT = 6;
 
-// Buffers in shared memory that one side fills and the other frees, each in turn.
-template <int SIZE>
-struct Ring {
-  unsigned barriers;
-  int at = 0, lap = 0;
-
-  __device__ unsigned full() { return barriers + 16 * at; }
-  __device__ void advance() {
-    if (++at == SIZE) at = 0, lap ^= 1;
-  }
-  __device__ void await_full() { await(full(), lap); }
-  __device__ void await_free() { await(full() + 8, lap ^ 1); }
-  __device__ void free_previous() { arrive(barriers + 16 * (at ? at - 1 : SIZE - 1) + 8); }
-
-  __device__ void start(int fillers) {
-    for (int i = 0; i < 2 * SIZE; i++)
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barriers + 8 * i), "r"(i % 2 ? 8 : fillers));
-  }
-  static __device__ void arrive(unsigned barrier) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-  }
-  static __device__ void await(unsigned barrier, int parity) {
-    asm volatile(
-        "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(barrier),
-        "r"(parity)
-        : "memory");
-  }
-};
-
 // A block's share of the work, but for its boxes.
 struct Share {
   const Sizes& n;
@@ -69,12 +40,8 @@ __device__ inline void fetch_weights(const uint4* weights, unsigned slabs_at, Ri
   for (int box = blockIdx.x; box < n.boxes; box += gridDim.x)
     for (int slab = share.first * LINES; slab < share.last * LINES; slab++, slabs.advance()) {
       slabs.await_free();
-      asm volatile(
-          "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-              slabs_at + 16 * SLAB * slabs.at),
-          "l"(weights + slab * SLAB), "n"(16 * SLAB), "r"(slabs.full())
-          : "memory");
+      slabs.expect(16 * SLAB);
+      fetch(slabs_at + 16 * SLAB * slabs.at, weights + slab * SLAB, 16 * SLAB, slabs.full());
     }
 }
 
@@ -117,7 +84,7 @@ __device__ inline void fetch_patches(const uint4* source, const uint4* second, c
           if (first + i * STEP < PLACES) shared[patches.at * PATCH + chunk * PITCH + first + i * STEP] = values[i];
         }
       }
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      publish();
       patches.arrive(patches.full());
     }
   }
@@ -166,11 +133,9 @@ extern "C" __global__ void __launch_bounds__(512, 1)
   const unsigned slabs_at = __cvta_generic_to_shared(shared), patches_at = slabs_at + 16 * SLABS * SLAB;
   Ring<2> patches = {patches_at + 32 * PATCH};
   Ring<SLABS> slabs = {patches.barriers + 32};
-  if (threadIdx.x == 0) {
-    patches.start(LOADERS), slabs.start(1);
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  }
+  if (threadIdx.x == 0) patches.start(LOADERS, 8), slabs.start(1, 8);
   __syncthreads();
+  if (threadIdx.x < 256 + LOADERS) await_previous_kernel();  // which does not change the weights
 
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);  // which tells the compiler that the warp agrees
   if (group >= 2) {
@@ -220,7 +185,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
         const unsigned patch = patches_at / 16 + patches.at * PATCH + place_in_patch(own) + place_in_patch(tap);
         const unsigned slab = slabs_at / 16 + slabs.at * SLAB;
         slabs.await_full();
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        begin_products();
 #pragma unroll
         for (int x = 0; x < KERNEL_X; x++)
 #pragma unroll
@@ -230,13 +195,14 @@ extern "C" __global__ void __launch_bounds__(512, 1)
               MULTIPLY(
                   sums[i],
                   matrix(patch + chunk * PITCH + place_in_patch(corner_of_square(i)) + x * DILATION_X, PITCH, PATCH_X),
-                  matrix(slab + (x * CHUNKS + chunk) * COLUMNS, COLUMNS, 8));
-        asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
+                  matrix(slab + (x * CHUNKS + chunk) * COLUMNS, COLUMNS, 8), true);
+        commit_products();
+        await_products<1>();
         if (lane == 0 && (line || stage > share.first)) slabs.free_previous();
         if (lane == 0 && !line && stage > share.first) patches.free_previous();
       }
     }
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    await_products<0>();
     for (auto& square : sums) pin(square);
     if (lane == 0) slabs.free_previous(), patches.free_previous();
 

@@ -12,6 +12,7 @@ from monai_trt.kernels.convolution.fusion import Fusion
 from monai_trt.kernels.convolution.layer import Layer, Sizes, bytes_in_order
 from monai_trt.kernels.convolution.variant import Schedule, Variant
 from monai_trt.kernels.gpu import multiprocessors
+from monai_trt.kernels.hopper import SHARED_BYTES
 from monai_trt.kernels.nodes import Code
 from monai_trt.kernels.sizing import by_axis, divisor
 
@@ -56,7 +57,7 @@ class Streamed(Variant):
     @property
     def room_for_slabs(self) -> int:
         """The number of slabs of weights that fit in shared memory."""
-        return (hopper.SHARED_BYTES - self._fixed_bytes) // self._slab_bytes
+        return (SHARED_BYTES - self._fixed_bytes) // self._slab_bytes
 
     def splits(self, sizes: Sizes) -> int:
         """Returns the number of splits, with which one round of blocks fills the GPU."""

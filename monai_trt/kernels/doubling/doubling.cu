@@ -4,6 +4,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS)
     doubling(const uint4* __restrict__ source, const uint4* __restrict__ addend, uint4* __restrict__ result,
              const void* no_weights, const Sizes n) {
+  await_previous_kernel();
   constexpr int CORNERS = 1 << AXES;
   const int all[] = {n.cells_z - 1, n.cells_y - 1, n.cells_x - 1}, *sizes = all + 3 - AXES;
   const long long index = (long long)blockIdx.x * THREADS + threadIdx.x;

@@ -9,6 +9,7 @@ def layer_norm(
     source: tl.tensor, result: tl.tensor, weights: tl.tensor, epsilon: tl.tensor, N: tl.tuple, S: tl.constexpr
 ) -> None:
     """`weights` has the norm's scale and its bias, each padded to the tile's columns."""
+    S.await_previous_kernel()
     corner, offsets, exists = _tile(N, S)
     values = tl.load(source + corner + offsets, exists, 0.0).to(tl.float32)
     normed = _normalised(values, exists, weights, epsilon, N, S)
@@ -27,6 +28,7 @@ def sum_and_norm(
     S: tl.constexpr,
 ) -> None:
     """Gives the norm of source * scale + addend, and that sum. Its scale is the third row of `weights`."""
+    S.await_previous_kernel()
     corner, offsets, exists = _tile(N, S)
     values = tl.load(source + corner + offsets, exists, 0.0).to(tl.float32)
     others = tl.load(addend + corner + offsets, exists, 0.0).to(tl.float32)

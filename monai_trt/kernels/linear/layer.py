@@ -13,8 +13,18 @@ from monai_trt.graph.sizes import usual_shape
 from monai_trt.graph.strides import RESHAPES
 from monai_trt.kernels import neighbours
 from monai_trt.kernels.layer_norm.matcher import has_a_norm
-from monai_trt.kernels.nodes import CHUNK
-from monai_trt.kernels.tokens import ScaledSum, are_tokens, for_each_channel, is_transpose, sum_of, to_image
+from monai_trt.kernels.nodes import CHUNK, MOST_VOXELS
+from monai_trt.kernels.sizing import Shapes, require
+from monai_trt.kernels.tokens import (
+    ScaledSum,
+    are_tokens,
+    for_each_channel,
+    is_transpose,
+    keeps_channels,
+    sum_of,
+    to_image,
+)
+from monai_trt.options import Shape
 
 _WIDEST = 2**20  # so that the offsets within a tile have 32 bits
 
@@ -96,6 +106,22 @@ class Linear:
         matrix, bias = (np.stack(each, -1) for each in zip(*self.products, strict=True))
         return Product(matrix.reshape(len(matrix), -1), bias.ravel())
 
+    def padded(self, depth: int, columns: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the sum's scale and the bias in fp32, and the interleaved matrix, with zeros that fill the tiles."""
+        (matrix, bias), width = self.interleaved(), self.columns + -self.columns % columns
+        vectors = self.sum.scale if self.sum else np.ones(0), bias
+        scale, bias = (np.pad(each.astype(np.float32), (0, width - len(each))) for each in vectors)
+        return scale, bias, np.pad(matrix, [(0, -self.inputs % depth), (0, width - self.columns)])
+
+
+def tokens_and_result(shapes: Shapes, inputs: int, outputs: int) -> tuple[int, Shape]:
+    """Takes the shapes of a source and an addend, whose shape the result has. Raises RunError if they do not fit."""
+    (*axes, width), addend = shapes
+    result, tokens = addend or (*axes, outputs), math.prod(axes)
+    given = width, math.prod(result[:-1]), result[-1]
+    require(given == (inputs, tokens, outputs) and tokens <= MOST_VOXELS, shapes)
+    return tokens, result
+
 
 def linear_of(node: ir.Node) -> Linear | None:
     """Returns the layer that starts at a node, or None unless it multiplies tokens by constant weights."""
@@ -108,7 +134,10 @@ def linear_of(node: ir.Node) -> Linear | None:
     while (reader := only_reader(value)) and is_a(reader, *RESHAPES) and shape_of(reader.outputs[0])[-1:] == [width]:
         value = reader.outputs[0]
     if reader and is_transpose(reader, to_image(len(shape_of(value)))):
-        total = sum_of(reader.outputs[0], axis=1)
+        value = reader.outputs[0]
+        while (reader := only_reader(value)) and keeps_channels(reader):
+            value = reader.outputs[0]
+        total = sum_of(value, axis=1)
         return replace(layer, sum=total, adds_images=total is not None)
     return replace(layer, sum=sum_of(value))
 

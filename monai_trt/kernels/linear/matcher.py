@@ -7,12 +7,12 @@ import onnx_ir as ir
 from monai_trt.graph.matching import shape_of
 from monai_trt.kernels.linear import settings
 from monai_trt.kernels.linear.layer import Linear
-from monai_trt.kernels.linear.settings import EPILOGUE, Tile
+from monai_trt.kernels.linear.settings import EPILOGUE, Variant
 from monai_trt.kernels.nodes import add_kernel, editor_at
 from monai_trt.kernels.tokens import is_from_a_kernel, to_image, to_tokens
 
 
-def put(layer: Linear, tile: Tile) -> None:
+def put(layer: Linear, tile: Variant) -> None:
     """Replaces the layer. After cuBLAS, a sum is left to the norm that reads it."""
     is_cublas = tile == EPILOGUE
     if is_cublas and layer.sum and layer.is_summed_in_a_norm and is_from_a_kernel(layer.sum.addend):

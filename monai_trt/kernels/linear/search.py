@@ -10,21 +10,21 @@ from monai_trt.graph.matching import KERNEL_MARK, shape_of
 from monai_trt.kernels.choice import CUT, LayerTimer, example, is_near, size_class
 from monai_trt.kernels.linear import settings
 from monai_trt.kernels.linear.layer import GELU, Linear
-from monai_trt.kernels.linear.settings import EPILOGUE, Tile
+from monai_trt.kernels.linear.settings import EPILOGUE, Variant
 from monai_trt.kernels.nodes import Kernel, Operator, kernel_node
 
 
 class Way(NamedTuple):
     """The fastest of our ways, which is cuBLAS if the tile is EPILOGUE, and the seconds it gains on the backend."""
 
-    tile: Tile
+    tile: Variant
     gain: float
 
 
-def fastest_ways(layers: Iterable[Linear], timer: LayerTimer) -> list[Way]:
+def fastest_ways(layers: Iterable[Linear], on_hopper: bool, timer: LayerTimer) -> list[Way]:
     """Returns a way for each layer, whose gain is not above zero if none runs. Equal layers share one search."""
     kinds = [(_kind(layer), layer) for layer in layers]
-    started = {kind: _Race(layer, timer) for kind, layer in dict(kinds).items()}
+    started = {kind: _Race(layer, on_hopper, timer) for kind, layer in dict(kinds).items()}
     ways = {kind: race.winner() for kind, race in started.items()}
     return [ways[kind] for kind, _ in kinds]
 
@@ -43,7 +43,7 @@ def _has_gelu(layer: Linear) -> bool:
 
 
 class _Race:
-    def __init__(self, layer: Linear, timer: LayerTimer) -> None:
+    def __init__(self, layer: Linear, on_hopper: bool, timer: LayerTimer) -> None:
         self._layer, self._timer, node = layer, timer, example(_product(layer))
         self._tokens, inputs, columns = shape_of(node.inputs[0])[0], layer.inputs, layer.columns
         self._key = size_class(node), self._tokens
@@ -53,7 +53,7 @@ class _Race:
         self._passes = self._seconds_of_passes()
         self._cublas = product + self._passes
         floor = timer.floor(2 * self._tokens * inputs * columns, self._tokens * (inputs + columns))
-        tiles = [] if not self._passes and is_near(product, floor) else settings.tiles(self._tokens, inputs, columns)
+        tiles = [] if not self._passes and is_near(product, floor) else settings.variants(layer, on_hopper)
         self._ours = {tile: timer.threads.submit(self._seconds, tile) for tile in tiles}
 
     def winner(self) -> Way:
@@ -70,7 +70,7 @@ class _Race:
             return self._timer.floor(0, products + results * (2 if layer.sum else 1)) + CUT
         return self._timer.floor(0, 2 * results) if layer.sum else 0
 
-    def _seconds(self, tile: Tile) -> float:
+    def _seconds(self, tile: Variant) -> float:
         layer = self._layer
         make = partial(self._alone, settings.kernel(layer, tile), layer.outputs, layer.sum is not None)
         return self._timer.kernels(("linear", tile, _fusion(layer), self._key), make)

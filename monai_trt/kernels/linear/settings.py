@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from monai_trt.kernels import triton_compiler
 from monai_trt.kernels.convolution.layer import bytes_in_order
 from monai_trt.kernels.gpu import multiprocessors
-from monai_trt.kernels.linear.layer import Linear
-from monai_trt.kernels.nodes import HALVES, MOST_VOXELS, Kernel, Operator
-from monai_trt.kernels.sizing import Launch, Shapes, Sizing, require
+from monai_trt.kernels.linear import pipelined
+from monai_trt.kernels.linear.layer import Linear, tokens_and_result
+from monai_trt.kernels.linear.pipelined import Pipelined
+from monai_trt.kernels.nodes import HALVES, Kernel, Operator
+from monai_trt.kernels.sizing import Launch, Shapes, Sizing
 
 
 class Tile(NamedTuple):
@@ -24,6 +24,8 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+
+Variant = Tile | Pipelined
 
 _TWO_BLOCKS = Tile(128, 128, 64, 4, 3)  # on a multiprocessor, so that one multiplies while the other stores
 _WIDE = Tile(128, 256, 64, 8, 3)
@@ -42,23 +44,25 @@ class LinearSizing(Sizing):
     warps: int
 
     def launch(self, shapes: Shapes) -> Launch:
-        (*axes, inputs), addend = shapes
-        result, tokens = addend or (*axes, self.outputs), math.prod(axes)
-        given = inputs, math.prod(result[:-1]), result[-1]
-        require(given == (self.inputs, tokens, self.outputs) and tokens <= MOST_VOXELS, shapes)
+        tokens, result = tokens_and_result(shapes, self.inputs, self.outputs)
         tiles = {"row_tiles": -(-tokens // self.rows), "column_tiles": self.column_tiles}
-        sizes = {"tokens": tokens, "inputs": inputs, "outputs": self.outputs} | tiles
+        sizes = {"tokens": tokens, "inputs": self.inputs, "outputs": self.outputs} | tiles
         return Launch((math.prod(tiles.values()), 1, 1), 32 * self.warps, sizes, [result])
 
 
-def tiles(tokens: int, inputs: int, columns: int) -> list[Tile]:
-    """Returns the tiles that are timed for a layer of these sizes."""
-    is_short = inputs <= 256 or columns <= 128 or tokens * columns < 2 * 128 * 256 * multiprocessors()
+def variants(layer: Linear, on_hopper: bool) -> list[Variant]:
+    """Returns the variants that are timed for a layer."""
+    tiles = layer.tokens * layer.columns / (128 * 256)
+    is_short = layer.inputs <= 256 or layer.columns <= 128 or tiles < 2 * multiprocessors()
+    if on_hopper:
+        return [_SMALL if 2 * tiles < multiprocessors() else _TWO_BLOCKS, *pipelined.variants(layer)]
     return [_TWO_BLOCKS, _SMALL if is_short else _WIDE]
 
 
-def kernel(layer: Linear, tile: Tile) -> Kernel:
-    """Returns the layer's kernel with this tile. With EPILOGUE, it takes what the layer's `operator` gives."""
+def kernel(layer: Linear, tile: Variant) -> Kernel:
+    """Returns the layer's kernel in this variant. With EPILOGUE, it takes what the layer's `operator` gives."""
+    if isinstance(tile, Pipelined):
+        return tile.kernel(layer)
     (rows, columns, depth, warps, stages), inputs, products = tile, layer.inputs, layer.columns
     function, count = "linear" if depth else "epilogue", len(layer.products)
     sizing = LinearSizing(inputs if depth else products, layer.outputs, rows, -(-products // columns), warps)
@@ -86,16 +90,8 @@ def operator(layer: Linear) -> Operator:
 
 
 def _packed(layer: Linear, columns: int, depth: int) -> bytes:
-    inputs, products = layer.inputs, layer.columns
-    padded = products + -products % columns
-
-    def in_fp32(vector: np.ndarray) -> bytes:
-        return np.pad(vector.astype(np.float32), (0, padded - len(vector))).tobytes()
-
-    scale = in_fp32(layer.sum.scale if layer.sum else np.ones(0))
+    scale, bias, matrix = layer.padded(depth or 1, columns)
     if not depth:
-        return scale
-    matrix, bias = layer.interleaved()
-    matrix = np.pad(matrix, [(0, -inputs % depth), (0, padded - products)])
-    tiled = matrix.reshape(-1, depth, padded // columns, columns).transpose(2, 0, 3, 1)
-    return scale + in_fp32(bias) + bytes_in_order(tiled)
+        return scale.tobytes()
+    tiled = matrix.reshape(-1, depth, len(bias) // columns, columns).transpose(2, 0, 3, 1)
+    return scale.tobytes() + bias.tobytes() + bytes_in_order(tiled)

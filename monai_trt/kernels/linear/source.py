@@ -24,6 +24,7 @@ def linear(
     S: tl.constexpr,
 ) -> None:
     """`weights` has the scale and the bias in fp32, and then the matrix as [column tile][step][column][term]."""
+    S.await_previous_kernel()
     tile, curve = tl.program_id(0), (first, third, fifth)
     group, place = tile // (_GROUP * N.column_tiles), tile % (_GROUP * N.column_tiles)
     height = tl.minimum(N.row_tiles - group * _GROUP, _GROUP)
@@ -62,6 +63,7 @@ def epilogue(
     S: tl.constexpr,
 ) -> None:
     """Does what follows the bias, for products that a library gave. `weights` has the scale in fp32."""
+    S.await_previous_kernel()
     start, column_tile = tl.program_id(0) // N.column_tiles * S.rows, tl.program_id(0) % N.column_tiles
     inputs, rows = N.inputs // 8 * 8, tl.arange(0, S.rows)[:, None]
     columns = (column_tile * S.columns + tl.arange(0, S.columns))[None, :]

@@ -30,6 +30,7 @@ extern "C" __global__ void __launch_bounds__(1024)
     affine(const float2* __restrict__ moments, const float2* __restrict__ second, const void* image,
            float* __restrict__ scale, float* __restrict__ shift, const float* __restrict__ weights, float epsilon,
            const Sizes n) {
+  await_previous_kernel();
   __shared__ double2 partial[32];
   const int first = blockIdx.x * MEMBERS;
   double2 sums = {};

@@ -7,6 +7,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     excitation(const float2* __restrict__ moments, const void* image, float2* __restrict__ scale,
                float2* __restrict__ shift, const Pair* __restrict__ weights, float slope, float alpha, float beta,
                const Sizes n) {
+  await_previous_kernel();
   __shared__ float partial[LANES * CHANNELS], means[CHANNELS], hidden[HIDDEN];
   constexpr int PAIRS = CHANNELS / 2;
   const Pair* second = weights + HIDDEN * PAIRS;

@@ -136,7 +136,7 @@ def _joined_images(image: ir.Value) -> tuple[ir.Value, ...]:
 
 def _pays(norm: NormNode, tail: _Tail, timer: LayerTimer) -> bool:
     """Whether the graph is cut here anyway, or the pass that it saves takes longer than a cut."""
-    is_cut = any(map(_given_moments, _joined_images(norm.source))) or any(map(kernel_of, tail.result.consumers()))
+    is_cut = any(map(comes_from_a_kernel, _joined_images(norm.source))) or any(map(kernel_of, tail.result.consumers()))
     return is_cut or timer.floor(0, elements(norm.source)) > CUT
 
 

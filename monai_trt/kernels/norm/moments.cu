@@ -3,6 +3,7 @@
 
 extern "C" __global__ void moments(const uint4* __restrict__ source, float4* __restrict__ result,
                                    const void* no_weights, const Sizes n) {
+  await_previous_kernel();
   __shared__ float4 partial[LANES][4 * CHUNKS];
   const int chunk = threadIdx.x % CHUNKS, lane = threadIdx.x / CHUNKS;
   source += (long long)blockIdx.z * n.rows * CHUNKS + chunk;

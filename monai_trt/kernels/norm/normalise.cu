@@ -13,6 +13,7 @@ extern "C" __global__ void normalise(const uint4* __restrict__ source, const uin
                                      uint4* __restrict__ joined,
 #endif
                                      const void* no_weights, float slope, const Sizes n) {
+  await_previous_kernel();
   const int chunk = threadIdx.x % CHUNKS, lane = threadIdx.x / CHUNKS;
   const bool is_second = FIRST_CHUNKS < CHUNKS && chunk >= FIRST_CHUNKS;
   const int chunks = is_second ? CHUNKS - FIRST_CHUNKS : FIRST_CHUNKS;

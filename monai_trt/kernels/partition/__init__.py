@@ -43,12 +43,14 @@ def with_kernels(
     model = model.clone()
     note_ranges(model.graph, profiles)
     for place in (
-        partial(attention.start_timing, model, timer),
+        partial(attention.start_timing, model, on_hopper, timer),
         partial(convolution.place, model, FOR_HOPPER if on_hopper else PORTABLE, timer, log),
-        partial(attention.place, model, timer),
+        partial(attention.place, model, on_hopper, timer),
         partial(norm.place, model, timer),  # for those that no convolution has taken in
-        partial(groups.place, model, timer, log),
-        partial(attention.place_between_kernels, model, timer),
+        partial(groups.place, model, on_hopper, timer, log),
+        partial(attention.place_between_kernels, model, on_hopper, timer),
+        partial(views.place_images, model),
+        partial(norm.place, model, timer),  # for those that now follow a kernel
         partial(_place_followers, model),
         partial(views.place, model),
     ):

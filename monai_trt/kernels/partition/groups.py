@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from monai_trt.errors import BuildError
 from monai_trt.graph.matching import is_a
-from monai_trt.graph.strides import RESHAPES
+from monai_trt.graph.strides import RESHAPES, VIEWS
+from monai_trt.kernels.attention.ways import FUNCTIONS
 from monai_trt.kernels.choice import CUT, ENGINE, LayerTimer, report
 from monai_trt.kernels.layer_norm import matcher as layer_norm
 from monai_trt.kernels.layer_norm.matcher import LayerNorm, layer_norm_of
@@ -18,7 +19,7 @@ from monai_trt.kernels.linear import matcher as linear
 from monai_trt.kernels.linear import settings
 from monai_trt.kernels.linear.layer import Linear, linear_of
 from monai_trt.kernels.linear.search import fastest_ways
-from monai_trt.kernels.linear.settings import Tile
+from monai_trt.kernels.linear.settings import Variant
 from monai_trt.kernels.nodes import Code, Kernel, elements, kernel_of
 from monai_trt.kernels.tokens import is_from_a_kernel, origin
 from monai_trt.reporting import Log
@@ -30,13 +31,13 @@ _ENGINE = ENGINE + 2 * CUT  # with the cuts on both its sides
 Group = dict[ir.Node, Linear | LayerNorm]
 
 
-def place(model: ir.Model, timer: LayerTimer, log: Log) -> None:
+def place(model: ir.Model, on_hopper: bool, timer: LayerTimer, log: Log) -> None:
     """Replaces the layers of each group that is faster in our kernels and cuBLAS, in place."""
     groups = list(filter(_is_worth_timing, _groups(model.graph)))
     layers = {node: layer for group in groups for node, layer in group.items()}
     linears = {node: layer for node, layer in layers.items() if isinstance(layer, Linear)}
     jobs = _compiling((layer_norm.kernel(each) for each in layers.values() if isinstance(each, LayerNorm)), timer)
-    ways = dict(zip(linears, fastest_ways(linears.values(), timer), strict=True))
+    ways = dict(zip(linears, fastest_ways(linears.values(), on_hopper, timer), strict=True))
     followed = {node: layer for node, layer in linears.items() if layer.is_activated or layer.sum}
     jobs += _compiling((settings.kernel(layer, ways[node].tile) for node, layer in followed.items()), timer)
     try:
@@ -73,10 +74,32 @@ def _operands(layer: Linear | LayerNorm) -> list[ir.Value]:
     return [layer.source, layer.sum.addend] if isinstance(layer, Linear) and layer.sum else [layer.source]
 
 
+def _given(group: Group) -> set[ir.Value]:
+    operands = {origin(value) for layer in group.values() for value in _operands(layer)}
+    return operands - {layer.result for layer in group.values()}
+
+
+def _is_attention(node: ir.Node | None) -> bool:
+    return node is not None and (is_a(node, "Attention") or (bool(kernel_of(node)) and node.op_type in FUNCTIONS))
+
+
+def _is_attended(value: ir.Value) -> bool:
+    return any(
+        any(map(_is_attended, node.outputs)) if is_a(node, *VIEWS) else _is_attention(node)
+        for node in value.consumers()
+    )
+
+
 def _is_worth_timing(group: Group) -> bool:
-    """Whether a group is large. Norms alone must follow a kernel, and be large or all of an engine."""
+    """Whether a group is large, or all that lies between kernels and an attention.
+
+    Norms alone must follow a kernel, and be large or all of an engine.
+    """
     if linears := [layer for layer in group.values() if isinstance(layer, Linear)]:
-        return any(map(_is_large, linears))
+        others = {value for value in _given(group) if not _is_attention(value.producer())}
+        is_beside_attention = others != _given(group) or any(_is_attended(layer.result) for layer in linears)
+        is_between = is_beside_attention and bool(others) and all(map(is_from_a_kernel, others))
+        return is_between or any(map(_is_large, linears))
     return all(
         is_from_a_kernel(norm.source) and (_is_large(norm) or _goes_to_kernels(norm.result)) for norm in group.values()
     )
@@ -101,15 +124,13 @@ def _cost_of_cuts(group: Group, timer: LayerTimer) -> float:
     Attention counts as neither, since it gets a kernel once its neighbours have them. At the end of an engine, the
     backend would add a layer's bias in a pass of its own.
     """
-    given = {origin(value) for layer in group.values() for value in _operands(layer)}
-    given -= {layer.result for layer in group.values()}
-    given = {value for value in given if not is_a(value.producer(), "Attention")}
+    given = {value for value in _given(group) if not is_a(value.producer(), "Attention")}
     cuts = sum(-_ENGINE if is_from_a_kernel(each) else _ENGINE + timer.floor(0, elements(each)) for each in given)
     last = [layer.result for layer in group.values() if isinstance(layer, Linear) and _goes_to_kernels(layer.result)]
     return cuts - sum(timer.floor(0, 2 * elements(result)) for result in last)
 
 
-def _put(graph: ir.Graph, node: ir.Node, tile: Tile | None) -> None:
+def _put(graph: ir.Graph, node: ir.Node, tile: Variant | None) -> None:
     """The layer is read again, since those before it have replaced its operands, and may have taken in its sum."""
     if tile and (layer := linear_of(node)):
         linear.put(layer, tile)

@@ -6,8 +6,24 @@ from monai_trt.graph.editing import Editor
 from monai_trt.graph.matching import is_a, shape_of
 from monai_trt.graph.sizes import corners
 from monai_trt.graph.strides import RESHAPES
-from monai_trt.kernels.nodes import View, add_kernel, has_channels_last, kernel_of
-from monai_trt.kernels.tokens import is_transpose, to_image, to_tokens
+from monai_trt.kernels.nodes import View, add_kernel, can_be_channels_last, has_channels_last, kernel_of, take_over
+from monai_trt.kernels.tokens import is_transpose, keeps_channels, to_image, to_tokens
+
+_FOR_IMAGES = "AveragePool", "MaxPool", "Resize", "GroupNormalization", "InstanceNormalization"
+
+
+def place_images(model: ir.Model) -> None:
+    """Replaces each transpose that makes an image of a kernel's tokens, if a kernel for images could then follow it."""
+    for node in list(model.graph):
+        image = node.outputs[0]
+        if (
+            is_a(node, "Transpose")
+            and can_be_channels_last(image)
+            and any(is_a(each, *_FOR_IMAGES) for each in image.consumers())
+        ):
+            edit, found = Editor(model.graph, node), _stored(image, is_last=True)
+            if found and (view := _viewed(edit, *found, image, is_last=True)) is not image:
+                take_over(edit, image, view)
 
 
 def place(model: ir.Model) -> None:
@@ -30,8 +46,7 @@ def _stored(value: ir.Value, is_last: bool) -> tuple[ir.Value, bool] | None:
         return None
     if is_transpose(node, to_image(rank) if is_last else to_tokens(rank)):
         return _stored(source, not is_last)
-    keeps_channels = [shape[:2] for shape in corners(source)] == [shape[:2] for shape in corners(value)]
-    return _stored(source, is_last) if is_a(node, *RESHAPES) and (keeps_channels or not is_last) else None
+    return _stored(source, is_last) if is_a(node, *RESHAPES) and (keeps_channels(node) or not is_last) else None
 
 
 def _viewed(edit: Editor, source: ir.Value, was_last: bool, value: ir.Value, is_last: bool) -> ir.Value:

@@ -2,6 +2,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     pooling(const uint4* __restrict__ source, uint4* __restrict__ result, const void* no_weights, const Sizes n) {
+  await_previous_kernel();
   const long long index = (long long)blockIdx.x * THREADS + threadIdx.x, count = (long long)n.result_voxels * CHUNKS;
   if (index >= count) return;
   const int voxel = index / CHUNKS, row = DIVIDED(voxel, n.result_x), plane = DIVIDED(row, n.result_y);

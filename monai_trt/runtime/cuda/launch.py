@@ -4,20 +4,18 @@ import ctypes
 import json
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
-from monai_trt.errors import BuildError, RunError
 from monai_trt.graph.matching import constant
 from monai_trt.kernels import sizing as sizes
 from monai_trt.kernels.nodes import Operator, View, kernel_of
 from monai_trt.options import Shape
 from monai_trt.runtime.cuda import chain
-from monai_trt.runtime.cuda.device import result_of
+from monai_trt.runtime.cuda.launcher import Launcher, encoded
 from monai_trt.runtime.packing import pack, unpack
 
 MAGIC = b"monai-trt kernel\n"
@@ -43,7 +41,7 @@ def serialised(node: ir.Node) -> bytes:
         return VIEW_MAGIC + json.dumps(description).encode()
     if isinstance(kernel, Operator):
         return OPERATOR_MAGIC + pack([json.dumps(description).encode(), kernel.weights()])
-    cubin, description["shared_bytes"] = kernel.code()
+    cubin, description["shared_bytes"], description["waits"] = kernel.code()
     data = [each.tobytes() for each in constants if each is not None]
     return MAGIC + pack(
         [json.dumps(description).encode(), kernel.sizing.to_json().encode(), cubin, kernel.weights(), *data]
@@ -87,7 +85,7 @@ class Launch(NodeStep):
         description, sizing, cubin, *arrays = unpack(data.removeprefix(MAGIC))
         super().__init__(kernel := json.loads(description))
         self._sizing = sizing, device
-        self._launcher = _launcher(cubin, kernel["function"], kernel["shared_bytes"], device)
+        self._launcher = Launcher(cubin, kernel["function"], kernel["shared_bytes"], kernel["waits"], device)
         self._data = [torch.frombuffer(bytearray(each or b"\0"), dtype=torch.uint8).to(device) for each in arrays]
         weights, *constants = (each.data_ptr() for each in self._data)
         given = [*kernel["given"], *[True] * len(self.outputs)]
@@ -102,20 +100,23 @@ class Launch(NodeStep):
         first = ctypes.addressof(self._arguments)
         self._pointers = (ctypes.c_void_p * _SLOTS)(*range(first, first + 8 * _SLOTS, 8))
         self._grid: tuple[int, ...] = (0,)
+        self._source: sizes.TensorMap | None = None
 
     def configure(self, profile: int, shapes: list[Shape], stream: int) -> tuple[list[Shape], int]:
         known = self._shapes | dict(zip(self._slots, shapes, strict=False))
         launch = _launch(self._sizing, *[tuple(known.get(slot, ())) for slot in range(len(self._kernel["given"]))])
         self._arguments[self._first_size : self._first_size + len(launch.sizes)] = list(launch.sizes.values())
-        self._grid = (*(*launch.blocks, shapes[0][0])[:3], launch.threads, 1, 1)
+        self._grid, self._source = (*(*launch.blocks, shapes[0][0])[:3], launch.threads), launch.source
         return launch.results, 0
 
     def enqueue(self, addresses: list[int], scratch: int, stream: int) -> None:
         for slot, address in zip(self._slots, addresses, strict=True):
             self._arguments[slot] = address
         if all(self._grid):
-            shared_bytes = self._kernel["shared_bytes"]
-            result_of(self._launcher(*self._grid, shared_bytes, stream, ctypes.addressof(self._pointers), 0))
+            if self._source:
+                self._map = encoded(self._source, addresses[0])
+                self._pointers[0] = self._map.getPtr()
+            self._launcher(self._grid, stream, ctypes.addressof(self._pointers))
 
 
 @lru_cache(4096)
@@ -127,17 +128,3 @@ def _launch(sizing: tuple[bytes, torch.device], *shapes: Shape) -> sizes.Launch:
 @lru_cache(4096)
 def _parsed(sizing: bytes) -> sizes.Sizing:
     return sizes.Stored.from_json(sizing.decode())
-
-
-@cache
-def _launcher(cubin: bytes, name: str, shared_bytes: int, device: torch.device) -> Callable[..., tuple[Any, ...]]:
-    """The code is loaded on the current device, and stays, as it is small."""
-    try:
-        from cuda.bindings import driver
-
-        function = result_of(driver.cuModuleGetFunction(result_of(driver.cuModuleLoadData(cubin)), name.encode()))
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        result_of(driver.cuFuncSetAttribute(function, limit, shared_bytes))
-    except (ImportError, RunError) as error:  # the plan is then built again, without the kernel
-        raise BuildError(f"The {name} kernel cannot be loaded: {error}") from error
-    return partial(driver.cuLaunchKernel, function)

@@ -79,6 +79,7 @@ class MockGpu:
     def __init__(self, monkeypatch, order):
         self.order, self.streams, self.lock, self.thread = order, [], threading.RLock(), threading.local()
         self.default, self.free_blocks, self.kernels, self.replays = Stream(self), defaultdict(list), {}, 0
+        self.early_launches = 0
         self.allocations, self.contexts = [], []
         self.driver = _driver(self)
         monkeypatch.setitem(sys.modules, "cuda.bindings", SimpleNamespace(driver=self.driver))
@@ -136,8 +137,13 @@ def _driver(gpu):
 
     def launch(kernel, x, y, z, threads, _y, _z, shared_bytes, stream, pointers, extra):
         assert x * y * z, "CUDA refuses an empty grid"
-        arguments = (kind.from_address(pointer).value for kind, pointer in _arguments(kernel, pointers))
+        arguments = (_copied(kind, pointer) for kind, pointer in _arguments(kernel, pointers))
         gpu.streams[stream].put(partial(kernel, (x, y, z), *arguments))
+
+    def launch_with(config, kernel, pointers, extra):
+        grid = config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, config.blockDimY, config.blockDimZ
+        gpu.early_launches += config.numAttrs
+        launch(kernel, *grid, config.sharedMemBytes, config.hStream, pointers, extra)
 
     def allocate(size, flags=None):
         gpu.allocations.append(np.full(size, 255, np.uint8))
@@ -166,14 +172,23 @@ def _driver(gpu):
         "cuModuleGetFunction": lambda module, name: module[name.decode()],
         "cuFuncSetAttribute": lambda *_: None,
         "cuLaunchKernel": launch,
+        "cuLaunchKernelEx": launch_with,
     }
     return SimpleNamespace(
         **{name: lambda *args, call=call: (0, call(*args)) for name, call in calls.items()},
+        CUlaunchConfig=SimpleNamespace,
+        CUlaunchAttribute=lambda: SimpleNamespace(value=SimpleNamespace()),
+        CUlaunchAttributeID=SimpleNamespace(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION=6),
         CUstream_flags=SimpleNamespace(CU_STREAM_NON_BLOCKING=1),
         CUstreamCaptureMode=SimpleNamespace(CU_STREAM_CAPTURE_MODE_RELAXED=2),
         CUstreamCaptureStatus=SimpleNamespace(CU_STREAM_CAPTURE_STATUS_NONE=0),
         CUfunction_attribute=SimpleNamespace(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8),
     )
+
+
+def _copied(kind, pointer):
+    argument = kind.from_address(pointer)
+    return list(argument) if isinstance(argument, ctypes.Array) else argument.value
 
 
 def _arguments(kernel, pointers):

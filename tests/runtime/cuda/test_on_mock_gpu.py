@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from monai_trt import BuildError, RunError
-from monai_trt.guards import checksums, reductions, scales
+from monai_trt.guards import checksums, reductions
+from monai_trt.guards.extremes import Images, queue_kernel
 from monai_trt.kernels import sizing
 from monai_trt.kernels.nodes import Code, Kernel, kernel_node
 from monai_trt.runtime.cuda import chain
@@ -215,24 +216,26 @@ class Rows(sizing.Sizing):
         return sizing.Launch(self.blocks, 32, {"n": shapes[0][1]}, [shapes[0]])
 
 
-def kernel_step():
-    code = Code(str(time.time_ns()).encode())  # loaded code stays, and would be another test's
+def kernel_step(waits=False):
+    code = Code(str(time.time_ns()).encode(), 0, waits)  # loaded code stays, and would be another test's
     x, y = (ir.val(name, ir.DataType.FLOAT) for name in "xy")
     constant = ir.val("z", ir.DataType.FLOAT, const_value=ir.tensor(np.float32([7])))
     kernel = Kernel("scale", Rows((2, 3)), lambda: code, np.float32(3).tobytes, (0.5,))
     return Launch(serialised(kernel_node(kernel, [x, None, constant], [y])), torch.device("cpu"))
 
 
-def test_a_kernel_gets_its_grid_addresses_weights_constants_slopes_and_sizes(gpu):
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_kernel_gets_its_grid_addresses_weights_constants_slopes_and_sizes(gpu, waits):
     gpu.kernels["scale"] = scale
     engine, inputs = (
-        CudaEngine(kernel_step(), bytes, gpu, False),
+        CudaEngine(kernel_step(waits), bytes, gpu, False),
         [torch.rand(shape) for shape in [(2, 6), (0, 6), (5, 9)]],
     )
     stored = [torch.empty(x.shape, device=gpu).copy_(x) for x in inputs]
     outputs = [engine({"x": x}, 0)["y"] for x in stored]
     gpu.default.synchronize()
     torch.testing.assert_close(outputs, [3 * x + 7.5 for x in inputs])
+    assert gpu.early_launches == 2 * waits
 
 
 def test_a_kernel_that_the_driver_refuses_is_an_error_of_the_build(gpu):
@@ -288,11 +291,17 @@ def add_bytes(grid, sums: c_uint64, chunks: c_uint64, count: c_uint64):
         c_uint64.from_address(sums + 8 * tensor).value += sum(string_at(data, size))
 
 
-def find_extremes(grid, keys: c_uint64, data: c_uint64, units: c_uint64, halves: c_uint64):
-    bits = floats(data, 4 * units * grid[1]).view(np.int32).reshape(grid[1], -1)
+def find_extremes(grid, keys: c_uint64, table: c_uint64 * 7):
+    data, values, step, kind, first, blocks, end = table
+    assert (step, kind, first, end) == (values, 0, 0, grid[0])
+    bits = floats(data, values * end // blocks).view(np.int32).reshape(-1, values)
     found = (bits ^ (bits >> 31 | np.int32(-(2**31)))).view(np.uint32)
-    result = floats(keys, 2 * grid[1]).view(np.uint32).reshape(2, -1)
+    result = floats(keys, 2 * len(found)).view(np.uint32).reshape(-1, 2).T
     np.maximum(result, [~found.min(1), found.max(1)], out=result)
+
+
+def queue_rows(launcher, x):
+    return queue_kernel(launcher, [Images(x, 1)])
 
 
 @pytest.fixture
@@ -307,9 +316,9 @@ def test_each_check_gets_its_own_result_from_buffers_that_are_used_again(gpu, la
     queue = checksums.kernel_queue(launcher, [weight.ctypes.data] * 2, [len(weight), 7], torch.device("cpu"))
     for value in range(4):
         gpu.default.put(partial(weight.fill, value))
-        sums, extremes = queue(), scales.queue_kernel(launcher, x.mul_(-0.5), 3)
+        sums, extremes = queue(), queue_rows(launcher, x.mul_(-0.5))
         gpu.default.put(list)
-        assert extremes() == [x.amin(1).tolist(), x.amax(1).tolist()] and sums() == [value * len(weight), value * 7]
+        assert extremes() == [torch.stack(x.aminmax(dim=1), 1).tolist()] and sums() == [value * len(weight), value * 7]
         assert list in gpu.default.queue
         del sums, extremes
     assert len(gpu.allocations) == 4 and not gpu.contexts
@@ -317,9 +326,9 @@ def test_each_check_gets_its_own_result_from_buffers_that_are_used_again(gpu, la
 
 def test_a_check_that_nobody_waited_for_spoils_no_later_one(gpu, launcher):
     small, large = torch.rand(1, 64), 5 + torch.rand(1, 64)
-    scales.queue_kernel(launcher, large, 1)
+    queue_rows(launcher, large)
     with gpu.on_stream(torch.cuda.Stream()):
-        extremes = scales.queue_kernel(launcher, small, 1)
+        extremes = queue_rows(launcher, small)
     for stream in gpu.streams[::-1]:
         stream.synchronize()
-    assert extremes() == [[small.min()], [small.max()]]
+    assert extremes() == [[[small.min(), small.max()]]]

@@ -1,0 +1,47 @@
+"""What only the machine code for Hopper shows: when a kernel waits, and whether its products overlap."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from monai_trt.kernels import gpu
+from monai_trt.kernels.nodes import kernel_of
+from monai_trt.kernels.partition import with_kernels
+from monai_trt.kernels.partition.cutting import cut_at_kernels
+from tests.kernels import tokens
+from tests.kernels.cases import LOG, case, graph_of
+from tests.kernels.test_tokens import exported
+
+triton = pytest.importorskip("triton")
+
+DISASSEMBLER = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
+
+
+@pytest.mark.parametrize(
+    ("name", "functions"),
+    [
+        ("attention block", {"conversion", "affine", "normalise", "pipelined", "pooling"}),
+        ("attention", {"dense", "shifted"}),
+        ("SENet", {"streamed", "excitation"}),
+        ("ConvNeXt", {"sliding", "layer_norm"}),
+    ],
+)
+def test_no_kernel_touches_memory_before_its_wait_or_waits_for_each_product(monkeypatch, tmp_path, name, functions):
+    tokens.lift_limits(monkeypatch)
+    monkeypatch.setattr(gpu, "architecture", lambda: gpu.HOPPER)
+    graph = exported(name)[1] if name in tokens.NETWORKS else graph_of(*case(name)[:2])
+    model = with_kernels(graph.model, graph.conditions.profiles, True, tokens.Favours(winner="pipelined"), LOG)
+    nodes = {link.op_type: link for link in cut_at_kernels(model) if hasattr(link, "op_type")}
+    assert functions <= set(nodes)
+    for function in functions:
+        code = kernel_of(nodes[function]).code()
+        (tmp_path / "code").write_bytes(code.cubin)
+        text = subprocess.run(
+            [DISASSEMBLER, "-c", tmp_path / "code"], capture_output=True, text=True, check=True
+        ).stdout
+        before, wait, _ = text.partition("ACQBULK")
+        assert code.waits and wait and not re.search(r" (LDG|STG|UTMALDG|ATOMG|REDG)", before), function
+        if function in ("pipelined", "shifted", "streamed"):
+            assert text.count("WARPGROUP.DEPBAR") < text.count("HGMMA"), function
