@@ -39,10 +39,10 @@ def try_our_kernels(device: torch.device) -> Trial:
 
 
 def network_for_kernels() -> nn.Module:
-    """Returns a network whose norm needs NVRTC, and whose depthwise layer is by far fastest in Triton."""
+    """Returns a network whose norm needs NVRTC, and whose dilated depthwise layer is by far fastest in Triton."""
     return nn.Sequential(
         *(nn.Conv3d(1, 32, 1), nn.Conv3d(32, 32, 3, padding=1), nn.InstanceNorm3d(32), nn.ReLU()),
-        *(nn.Conv3d(32, 32, 3, padding=1, groups=32), nn.Tanh(), nn.Conv3d(32, 2, 1)),
+        *(nn.Conv3d(32, 32, 3, padding=2, dilation=2, groups=32), nn.Tanh(), nn.Conv3d(32, 2, 1)),
     )
 
 

@@ -33,12 +33,19 @@ __device__ inline float leaky(float x, float slope) { return x < 0 ? slope * x :
 __device__ inline float clip(float x, float most) { return x < 0 ? 0 : x > most ? most : x; }
 __device__ inline float hardswish(float x, float) { return x * clip(x * (1 / 6.0f) + 0.5f, 1); }
 __device__ inline float elu(float x, float slope) { return x < 0 ? slope * (__expf(x) - 1) : x; }
-__device__ inline float gelu(float x, float) { return x / 2 * (1 + erff(x * 0.70710678f)); }
-__device__ inline float silu(float x, float) {
-  float tanh;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x / 2));
-  return x / 2 * tanh + x / 2;
+
+// x * (1 + tanh(inner)) / 2
+__device__ inline float tanh_gated(float x, float inner) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(inner));
+  return x / 2 * inner + x / 2;
 }
+// A `Curve` of linear/layer.py. Its polynomial is held from a square of 50 on, since it would turn.
+__device__ inline float smooth(float x, float first, float third, float fifth) {
+  const float square = fminf(x * x, 50);
+  return tanh_gated(x, x * (first + square * (third + square * fifth)));
+}
+__device__ inline float gelu(float x, float) { return smooth(x, 0.797507884f, 0.0370056460f, -0.000351516788f); }
+__device__ inline float silu(float x, float) { return tanh_gated(x, x / 2); }
 
 // From Hopper on, a kernel is launched while the one before it still runs. It must call this before it touches any
 // global memory but its weights.

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.export.formulas import Formulas
-from tests.helpers import assert_same, rand, record
+from tests.helpers import DEVICE, assert_same, rand, record
 
 # Each group should have one range. Its functions act differently at some sizes, without a branch in Python.
 SIZE_SENSITIVE = {
@@ -77,7 +77,8 @@ def answered(model, shapes):
 @pytest.mark.parametrize("group", SIZE_SENSITIVE)
 def test_operators(hook, group):
     model = hook(Formulas(SIZE_SENSITIVE[group]), verify=False)
-    assert answered(model, sizes(60)) == 66
+    drawn = 6 if DEVICE.type == "cuda" else 60  # TensorRT-RTX compiles for a second at each size
+    assert answered(model, sizes(drawn)) == drawn + 6
     assert record(model).builds <= 2 + 4  # the sizes with a 1 or a 2 may have plans of their own
 
 

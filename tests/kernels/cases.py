@@ -272,7 +272,7 @@ CASES = {
     "shortcut": (lambda: AEKLResBlock(3, 32, 4, 1e-6, 16), (2, 32, 5, 9, 7), {"streamed": 2, "dense": 1, "affine": 1}),
     "bottleneck": (Bottleneck, SCAN, {"dense": 3, "streamed": 1}),
     "grouped": (grouped, VOLUME, {"streamed": 1, "cudnn": 4, "normalise": 1}),
-    "MedNeXt": (mednext, SCAN, {"dense": 7, "depthwise": 2, "affine": 2}),
+    "MedNeXt": (mednext, SCAN, {"dense": 7, "sliding": 1, "depthwise": 1, "affine": 2}),
     "thick slices": (thick_slices, SCAN, {"dense": 10, "affine": 10, "normalise": 5, "streamed": 3}),
     "alone": (lambda: conv().half(), VOLUME, {"streamed": 1}),  # it reads the input and writes the output
     "2D": (lambda: normed(nn.Conv2d, 40), (2, 8, 13, 11), {"dense": 2, "affine": 1}),
@@ -290,7 +290,7 @@ CASES = {
     "MobileNet": (
         mobilenet,
         (2, 8, 9, 6),
-        {"dense": 2, "sliding": 1, "cudnn": 1, "normalise": 2, "moments": 2, "excitation": 2},
+        {"dense": 2, "sliding": 1, "cudnn": 1, "normalise": 2, "moments": 1, "excitation": 2},
     ),
     "SENet": (senet, VOLUME, {"streamed": 1, "excitation": 1, "normalise": 1}),
     "pools": (pools, (2, 8, 9, 13), {"dense": 1, "pooling": 3}),

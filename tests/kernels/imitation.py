@@ -1,5 +1,6 @@
 """Runs kernel nodes without a GPU: Triton's convolutions in its interpreter, and the others as PyTorch."""
 
+import math
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
@@ -132,6 +133,35 @@ def interpret(node, shapes, inputs, outputs):
         )
 
 
+def _unpacked(kernel):
+    """The weight and the bias of a sliding or a stem variant."""
+    variant, data = kernel.sizing, kernel.weights()
+    geometry, outputs = variant.fusion.geometry, variant.padded_outputs
+    bias, data = torch.tensor(np.frombuffer(data, np.float32, geometry.outputs)), data[4 * outputs :]
+    if kernel.function == "sliding":
+        return torch.tensor(np.frombuffer(data, np.float32)).view(-1, outputs).T.reshape(-1, 1, *geometry.kernel), bias
+    tiles = torch.frombuffer(bytearray(data), dtype=DTYPES[variant.fusion.dtype]).float()
+    tiles = tiles.view(variant.column_tiles, -1, variant.columns // 16, 4, 2, 4, 2, 2, 2)
+    terms, (*lines, width) = tiles.permute(0, 2, 3, 6, 4, 1, 7, 5, 8).reshape(outputs, -1), geometry.kernel
+    shape = geometry.inputs, *lines, width + width % 2
+    return terms[: len(bias), : math.prod(shape)].unflatten(1, shape)[..., :width], bias
+
+
+def _convolved(node, source, addend, planned):
+    kernel, shape = kernel_of(node), planned.results[0]
+    fusion, geometry, (_, after, last) = kernel.sizing.fusion, kernel.sizing.fusion.geometry, kernel.slopes
+    volume = source if source.ndim == 5 else source[:, :, None]
+    padded = nn.functional.pad(volume, [each for before in geometry.padding[::-1] for each in (before, 16)])
+    groups = geometry.inputs**geometry.is_depthwise
+    result = nn.functional.conv3d(padded, *_unpacked(kernel), geometry.stride, 0, geometry.dilation, groups)
+    result = result[(..., *map(slice, geometry.sizes(source.shape).result))].reshape(shape)
+    result = activated(result, fusion.after, after)
+    result = activated(result + addend, fusion.last, last) if fusion.last else result
+    moments, values = torch.zeros(planned.results[1]), result.flatten(2).double()
+    moments[:, :1] = torch.stack([values.sum(2), values.square().sum(2)], -1)[:, None]
+    return [result, moments]
+
+
 def imitate(node, *inputs):
     kernel, remaining = kernel_of(node), iter(inputs)
     if node.op_type == "cudnn":
@@ -162,16 +192,8 @@ def imitate(node, *inputs):
             return [result]
         case "conversion":
             return inputs
-        case "sliding":
-            geometry, rank = kernel.sizing.fusion.geometry, inputs[0].ndim - 2
-            bias, *taps = torch.tensor(np.frombuffer(kernel.weights(), np.float32)).view(-1, geometry.outputs)
-            weight = torch.stack(taps, 1).view(-1, 1, *geometry.kernel[-rank:])
-            convolve = getattr(nn.functional, f"conv{rank}d")
-            result = convolve(inputs[0], weight, bias, padding=geometry.padding[-rank:], groups=len(bias))
-            return [
-                activated(result, macros["after"], kernel.slopes[1]),
-                torch.empty(launch_of(node, inputs).results[1]),
-            ]
+        case "sliding" | "stem":
+            return _convolved(node, given[0], given[4], launch_of(node, inputs))
         case "pooling":
             window, rank = kernel.sizing.geometry, inputs[0].ndim - 2
             pool = getattr(nn.functional, f"{'avg' if macros['averages'] else 'max'}_pool{rank}d")

@@ -137,3 +137,44 @@ def assert_computes(case, variant, run, shape=None):
     if fusion.gives_moments:
         wanted = torch.stack([actual.flatten(2).sum(2), actual.flatten(2).square().sum(2)], -1)
         torch.testing.assert_close(moments.sum(1), wanted, rtol=1e-5, atol=1e-5 * float(wanted.abs().max()))
+
+
+def stem_layer(seed, precision="fp16"):
+    rng = random.Random(seed)
+    rank, inputs, outputs = rng.choice([2, 3]), rng.choice([1, 1, 2, 3, 4]), rng.choice([2, 4, 24, 32, 48, 64, 136])
+    taps = [1, 2, 3, 3, 4, 7] if inputs == 1 or rank == 2 else [1, 3]
+    sizes, kernel, stride = ([rng.choice(values) for _ in range(rank)] for values in ([9, 16, 37], taps, [1, 1, 2]))
+    dilation = [rng.choice([1, 1, 2]), *[1] * (rank - 1)]
+    padding = [d * (k // 2) - rng.randint(0, k // 4) for k, d in zip(kernel, dilation, strict=True)]
+    module = getattr(nn, f"Conv{rank}d")(inputs, outputs, kernel, stride, padding, dilation, bias=seed % 5 > 0)
+    return case_of(module, [2, inputs, *sizes], precision, **_neighbours(rng, inputs, 0))
+
+
+def depthwise_layer(seed, precision="fp16"):
+    rng = random.Random(seed)
+    rank, width = rng.choice([2, 3]), rng.choice([8, 24, 96, 128])
+    choices = [5, 14, 19, 30], [1, 2, 3, 3, 5, 7], [1, 1, 2]
+    sizes, kernel, stride = ([rng.choice(values) for _ in range(rank)] for values in choices)
+    padding = [k // 2 - rng.randint(0, k // 4) for k in kernel]
+    module = getattr(nn, f"Conv{rank}d")(width, width, kernel, stride, padding, groups=width, bias=seed % 5 > 0)
+    return case_of(module, [2, width, *sizes], precision, after=rng.choice(ACTIVATIONS), gives_moments=seed % 3 > 0)
+
+
+def swappable_layer(seed, precision="fp16"):
+    """Large enough for boxes of eight squares."""
+    rng = random.Random(seed)
+    sizes = [rng.choice([61, 64]) for _ in range(3)] if seed % 3 else [rng.choice([509, 512]) for _ in range(2)]
+    module = getattr(nn, f"Conv{len(sizes)}d")(inputs := rng.choice([16, 64]), 64 * (1 + seed % 2), 3, padding=1)
+    return case_of(module, [2, inputs, *sizes], precision, **_neighbours(rng, inputs, 16))
+
+
+def narrow_transposed_layer(seed, precision="fp16"):
+    rng, rank = random.Random(seed), 2 + seed % 2
+    inputs, outputs, (kernel, padding) = (
+        rng.choice([16, 64]),
+        rng.choice([2, 8, 13]),
+        rng.choice([(3, 1), (4, 1), (4, 2)]),
+    )
+    module = getattr(nn, f"ConvTranspose{rank}d")(inputs, outputs, kernel, 2, padding, rng.randrange(2))
+    sizes = [rng.choice([5, 17, 35]) for _ in range(rank)]
+    return case_of(module, [2, inputs, *sizes], precision, **_neighbours(rng, inputs, 16))

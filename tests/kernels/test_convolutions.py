@@ -1,6 +1,7 @@
 """Every variant of the kernels, by itself."""
 
 import random
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -14,16 +15,25 @@ from monai_trt.graph.matching import NormNode
 from monai_trt.kernels import gpu, nvrtc
 from monai_trt.kernels.attention import settings as attention
 from monai_trt.kernels.conversion import matcher as conversion
-from monai_trt.kernels.convolution import resident, streamed, tiled
+from monai_trt.kernels.convolution import resident, sliding, stem, streamed, tiled
 from monai_trt.kernels.convolution.nodes import alone
 from monai_trt.kernels.doubling import matcher as doubling
 from monai_trt.kernels.neighbours import Activation
 from monai_trt.kernels.nodes import kernel_of
 from monai_trt.kernels.norm import settings as norm
 from monai_trt.runtime.cuda import launch
-from tests.helpers import DEVICE, needs_gpu, output_of, start_python
+from tests.helpers import DEVICE, needs_gpu, needs_hopper, output_of, start_python
 from tests.kernels.imitation import imitate, on_memory, uncompiled, use_the_interpreter
-from tests.kernels.layers import any_layer, assert_computes, case_of, dense_layer
+from tests.kernels.layers import (
+    any_layer,
+    assert_computes,
+    case_of,
+    dense_layer,
+    depthwise_layer,
+    narrow_transposed_layer,
+    stem_layer,
+    swappable_layer,
+)
 
 triton = pytest.importorskip("triton")
 binding = pytest.importorskip("cuda.bindings.nvrtc")
@@ -69,6 +79,8 @@ def test_the_portable_kernels_compile_for(monkeypatch, architecture):
     for groups in (1, 64):
         case = case_of(nn.Conv3d(64, 64, 3, groups=groups), [1, 64, 9, 9, 9], **EVERYTHING)
         kernels += map(kernel_of, alone(case.region, one_tiled(case, 0), case.shape))
+    for case, family in (stem_layer(0), stem), (depthwise_layer(1), sliding):
+        kernels.append(case.variants(family)[0].kernel(case.region))
     assert {"dense", "finish", "depthwise"} < {kernel.function for kernel in kernels}
     assert all(f"sm_{architecture}".encode() in kernel.code().cubin for kernel in kernels)
     assert max(kernel.code().shared_bytes for kernel in kernels) <= 99 * 1024  # which every one of them has
@@ -125,8 +137,7 @@ def test_any_layer(seed):
         assert_computes(case, variant, partial(on_memory, on_the_gpu), shape)
 
 
-@needs_gpu
-@pytest.mark.skipif(gpu.architecture() != gpu.HOPPER, reason="needs a Hopper GPU")
+@needs_hopper
 @pytest.mark.parametrize("seed", range(48))
 def test_dense_layers_on_hopper(seed):
     case = dense_layer(seed, "bf16" if seed % 7 == 0 else "fp16")
@@ -135,3 +146,28 @@ def test_dense_layers_on_hopper(seed):
     for variant in variants:
         for shape in (case.shape, other_shape(case, seed), [1, case.shape[1], *[5] * len(case.shape[2:])]):
             assert_computes(case, variant, partial(on_memory, on_the_gpu), shape)
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize(
+    ("make", "family"), [(stem_layer, stem), (depthwise_layer, sliding)], ids=["stem", "depthwise"]
+)
+def test_first_and_depthwise_layers(make, family, seed):
+    """Without a GPU, this checks their packed weights and their launches."""
+    case = make(seed, "bf16" if seed % 7 == 0 else "fp16")
+    variants, run = case.variants(family), partial(on_memory, on_the_gpu) if DEVICE.type == "cuda" else imitate
+    for shape in (case.shape, other_shape(case, seed)):
+        with nullcontext() if DEVICE.type == "cuda" else uncompiled():
+            assert_computes(case, variants[seed % len(variants)], run, shape)
+
+
+@needs_hopper
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(("make", "form"), [(swappable_layer, "is_swapped"), (narrow_transposed_layer, "joins_phases")])
+def test_swapped_products_and_joined_phases(monkeypatch, make, form, seed):
+    monkeypatch.setattr(streamed, "_TRIED", 99)
+    case = make(seed, "bf16" if seed == 7 else "fp16")
+    (variant,) = (each for each in case.variants(streamed) if getattr(each, form))
+    for batch, sizes in (3, (5, 19, 9)), (1, (40, 70, 50)):
+        shape = [batch, case.shape[1], *sizes[-len(case.shape[2:]) :]]
+        assert_computes(case, variant, partial(on_memory, on_the_gpu), shape)

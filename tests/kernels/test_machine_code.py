@@ -25,7 +25,7 @@ DISASSEMBLER = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
         ("attention block", {"conversion", "affine", "normalise", "pipelined", "pooling"}),
         ("attention", {"dense", "shifted"}),
         ("SENet", {"streamed", "excitation"}),
-        ("ConvNeXt", {"sliding", "layer_norm"}),
+        ("ConvNeXt", {"stem", "sliding", "layer_norm"}),
     ],
 )
 def test_no_kernel_touches_memory_before_its_wait_or_waits_for_each_product(monkeypatch, tmp_path, name, functions):

@@ -55,7 +55,9 @@ def fused(graph, on_hopper=False, seed=None):
 
 
 def kernels_in(model):
-    return Counter(node.op_type for node in model.graph if kernel_of(node) and node.op_type != "finish")
+    """A stem counts as dense."""
+    functions = (node.op_type for node in model.graph if kernel_of(node) and node.op_type != "finish")
+    return Counter(function.replace("stem", "dense") for function in functions)
 
 
 def built(graph, model, precision="fp16"):

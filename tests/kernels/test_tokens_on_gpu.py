@@ -1,4 +1,4 @@
-"""Linear layers, layer norms and the depthwise kernel of ConvNeXt: each against float64, and then through the hook."""
+"""Linear layers and layer norms: each against float64, and then through the hook."""
 
 from functools import partial
 from pathlib import Path
@@ -6,15 +6,11 @@ from pathlib import Path
 import onnx_ir as ir
 import pytest
 import torch
-from torch import nn
 
-from monai_trt.kernels.convolution import sliding
 from monai_trt.kernels.linear.settings import EPILOGUE
-from monai_trt.kernels.neighbours import Activation
 from monai_trt.runtime.cuda.launch import kernel_names
 from tests.helpers import check, needs_gpu, needs_hopper, rand, record
 from tests.kernels.imitation import on_memory
-from tests.kernels.layers import assert_computes, case_of
 from tests.kernels.test_convolutions import on_the_gpu
 from tests.kernels.tokens import (
     NETWORKS,
@@ -54,24 +50,6 @@ def test_a_linear_layer_on_hopper(seed):
 def test_a_norm(seed, width):
     for adds in (False, True):
         assert_norm_computes(width, adds, seed % 3 != 1, run, half(seed))
-
-
-@pytest.mark.parametrize(
-    ("layer", "sizes", "precision"),
-    [
-        (partial(nn.Conv2d, 96, 96, 7, padding=3, groups=96), [14, 14], "fp16"),
-        (partial(nn.Conv2d, 8, 8, (5, 2), padding=(1, 0), groups=8, bias=False), [19, 30], "bf16"),
-        (partial(nn.Conv3d, 24, 24, (1, 3, 3), padding=(0, 1, 1), groups=24), [3, 9, 17], "fp16"),
-    ],
-)
-def test_a_depthwise_convolution_of_planes(layer, sizes, precision):
-    module = layer()
-    case = case_of(module, [2, module.in_channels, *sizes], precision, after=Activation("silu"))
-    variants = case.variants(sliding)
-    assert len(variants) == 2
-    for variant in variants:
-        for shape in (case.shape, [3, module.in_channels, *(size + 5 for size in sizes)]):
-            assert_computes(case, variant, run, shape)
 
 
 @pytest.mark.parametrize(

@@ -78,8 +78,7 @@ def regions(node: ir.Node, layer: Layer, takes_sum: bool) -> list[Region]:
     result, last = activation_after(total) if addend else (total, None)
     fusion = Fusion(layer.source.dtype, layer.geometry, after=after.name)
     broadcasts = addend is not None and corners(addend) != corners(result)
-    # The fastest depthwise kernel gives no moments, and an excitation's image is small enough to read again.
-    gives_moments = is_normed(result) or (not layer.geometry.is_depthwise and excitation_of(result) is not None)
+    gives_moments = is_normed(result) or excitation_of(result) is not None
     fusion = replace(fusion, last=last.name if last else None, broadcasts=broadcasts, gives_moments=gives_moments)
 
     def region(image: ir.Value, norm: Scaling | None = None, before: Activation | None = None) -> Region:

@@ -12,7 +12,7 @@ from monai_trt.kernels.nodes import Code
 def compiled(variant: Variant, width: int, shared_bytes: int, **macros: int) -> Callable[[], Code]:
     """`width` is the number of columns of one wgmma."""
     return nvrtc.compiled(
-        ["hopper", "convolution/hopper", f"convolution/{variant.function}"],
+        ["hopper", "convolution/fusion", f"convolution/{variant.function}"],
         variant.fusion.dtype,
         variant.constants() | macros | wgmma("multiply", width),
         variant.size_names(),

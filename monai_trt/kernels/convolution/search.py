@@ -12,7 +12,7 @@ import onnx_ir as ir
 from monai_trt.graph.matching import constant, has_fixed_sizes, is_a, is_marked, shape_of
 from monai_trt.graph.sizes import usual_shape
 from monai_trt.kernels.choice import CUT, LayerTimer, example, is_near
-from monai_trt.kernels.convolution import cudnn, resident, sliding, streamed, tiled
+from monai_trt.kernels.convolution import cudnn, resident, sliding, stem, streamed, tiled
 from monai_trt.kernels.convolution.fusion import Fusion, Region
 from monai_trt.kernels.convolution.layer import Sizes
 from monai_trt.kernels.convolution.nodes import alone
@@ -24,7 +24,7 @@ KernelFamily = Callable[[Fusion, Sizes], Iterable[Variant]]  # the likeliest fir
 Offers = dict[Fusion, Region]  # with the norm before it, if it has one, and then without
 Way = Variant | Literal["cudnn", "backend"]
 
-PORTABLE: tuple[KernelFamily, ...] = (sliding.variants, tiled.variants)
+PORTABLE: tuple[KernelFamily, ...] = (sliding.variants, stem.variants, tiled.variants)
 FOR_HOPPER: tuple[KernelFamily, ...] = (
     resident.variants,
     streamed.variants,

@@ -1,5 +1,6 @@
-"""The kernel of sliding.cu, for depthwise convolutions of planes, on any GPU from sm_80 on."""
+"""The kernel of sliding.cu, for depthwise convolutions, on any GPU from sm_80 on."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from monai_trt.kernels.convolution.fusion import Fusion
 from monai_trt.kernels.convolution.layer import Layer, Sizes
 from monai_trt.kernels.convolution.variant import Schedule, Variant
 from monai_trt.kernels.nodes import CHUNK, Code
+from monai_trt.kernels.sizing import by_axis, divisor
 
 _THREADS = 128
 _LARGEST_KERNEL = 7  # its code is unrolled
@@ -25,20 +27,23 @@ class Sliding(Variant):
     function = "sliding"
 
     def schedule(self, sizes: Sizes) -> Schedule:
-        (planes, source_y, source_x), (_, result_y, result_x) = sizes.source, sizes.result
-        bands, strips = -(-result_y // self.rows), -(-result_x // self.strip)
-        threads = planes * bands * strips * self.columns // 2
-        arguments = {"planes": planes, "bands": bands, "strips": strips, "source_y": source_y, "source_x": source_x}
-        arguments |= {"result_y": result_y, "result_x": result_x}
-        return Schedule((-(-threads // _THREADS), 1), _THREADS, 1, 0, arguments)
+        planes, height, width = sizes.result
+        bands, strips = -(-height // self.rows), -(-width // self.strip)
+        blocks = -(-planes * bands * strips * self.columns // (2 * _THREADS))
+        arguments = (
+            by_axis(source=sizes.source, result=sizes.result) | divisor("bands", bands) | divisor("strips", strips)
+        )
+        return Schedule((blocks * self.column_tiles, 1), _THREADS, 1, blocks, arguments)
 
     def packed(self, layer: Layer) -> bytes:
         """Returns the weights as [tap][channel], in fp32."""
-        return layer.weights(self.columns).astype(np.float32, order="C").tobytes()
+        return layer.weights(self.padded_outputs).astype(np.float32, order="C").tobytes()
 
     def code(self) -> Callable[[], Code]:
-        names, constants = ("outputs", "kernel_y", "kernel_x", "padding_y", "padding_x", "after"), self.constants()
-        macros = {name: constants[name] for name in names} | {"rows": self.rows, "strip": self.strip}
+        constants = self.constants()
+        names = [name for name in constants if name.startswith(("kernel", "padding", "stride"))]
+        macros = {name: constants[name] for name in (*names, "outputs", "columns", "after", "gives_moments")}
+        macros |= {"rows": self.rows, "strip": self.strip}
         return nvrtc.compiled(
             ["convolution/sliding"], self.fusion.dtype, macros | {"threads": _THREADS}, self.size_names()
         )
@@ -50,13 +55,13 @@ def variants(fusion: Fusion, sizes: Sizes) -> Iterator[Sliding]:
     fits = (
         geometry.is_depthwise
         and geometry.outputs % CHUNK == 0
-        and (geometry.kernel[0], geometry.padding[0], geometry.growth[0]) == (1, 0, 0)
         and max(geometry.kernel) <= _LARGEST_KERNEL
-        and {*geometry.stride, *geometry.dilation, *geometry.spread} == {1}
+        and {*geometry.dilation, *geometry.spread} == {1}
+        and max(geometry.stride) <= 2
         and not (any(geometry.lead) or geometry.has_huge_source or geometry.has_huge_result)
-        and not (fusion.before or fusion.last or fusion.gives_moments)
+        and not (fusion.before or fusion.last)
     )
     if fits:
         strip = 7 if sizes.result[2] % 7 == 0 else 8  # images of 224 pixels have widths from 56 down to 7
         for rows in (2, 4) if sizes.result[1] % 4 in (1, 2) else (4, 2):
-            yield Sliding(fusion, geometry.outputs, False, rows, strip)
+            yield Sliding(fusion, math.gcd(geometry.outputs, 64), False, rows, strip)

@@ -314,9 +314,10 @@ def _finish(
 @triton.jit
 def _activate(x: tl.tensor, activation: tl.constexpr, slope: tl.tensor) -> tl.tensor:
     if activation == "silu":
-        x = x * tl.sigmoid(x)
-    elif activation == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+        x = 0.5 * x * _tanh(0.5 * x) + 0.5 * x
+    elif activation == "gelu":  # as in linear/layer.py
+        square = tl.minimum(x * x, 50.0)
+        x = 0.5 * x * _tanh(x * (0.797507884 + square * (0.0370056460 - square * 0.000351516788))) + 0.5 * x
     elif activation == "elu":
         x = tl.where(x < 0, slope * (tl.exp(x) - 1), x)
     elif activation == "clip":
@@ -326,3 +327,8 @@ def _activate(x: tl.tensor, activation: tl.constexpr, slope: tl.tensor) -> tl.te
     elif activation == "leaky":
         x = tl.where(x < 0, slope * x, x)
     return x
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)

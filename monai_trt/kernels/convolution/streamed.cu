@@ -3,6 +3,9 @@
 // A block works on one box after another, each of BOX_Z x BOX_Y x BOX_X squares of 8x8 voxels. Seven warps fetch the
 // patch around a box, DEPTH channels at a time, and normalise it on the way. One thread fetches the weights, in slabs
 // of KERNEL_X taps. Two warpgroups multiply: the tensor cores read the patch at each tap's offset.
+//
+// With JOINED, a transposed convolution's phases lie side by side in one tile, with so many columns each. With a STACK,
+// the 64 columns are the rows of the products, and so many squares their columns, which reads less shared memory.
 
 constexpr int CHUNKS = DEPTH / 8;                   // the tensor cores take 8 channels, or 16 bytes, as a unit
 constexpr int SQUARES = BOX_Z * BOX_Y * BOX_X / 2;  // of a warpgroup
@@ -13,6 +16,10 @@ constexpr int SLAB = KERNEL_X * CHUNKS * COLUMNS;  // as [x][chunk][column][8]
 constexpr int LINES = KERNEL_Z * KERNEL_Y, STAGES = INPUTS / DEPTH, TILES = PADDED_OUTPUTS / COLUMNS;
 constexpr int LOADERS = 224, IN_FLIGHT = 6;
 
+__device__ constexpr int3 offset_of(int phase) {
+  return {phase % SPREAD_X, phase / SPREAD_X % SPREAD_Y, phase / (SPREAD_X * SPREAD_Y)};
+}
+
 // A block's share of the work, but for its boxes.
 struct Share {
   const Sizes& n;
@@ -20,7 +27,7 @@ struct Share {
             split = IS_SPLIT ? blockIdx.y / (TILES * PHASES) : 0;
   const int first = IS_SPLIT ? DIVIDED(STAGES * split, n.splits) : 0,
             last = IS_SPLIT ? DIVIDED(STAGES * (split + 1), n.splits) : STAGES;
-  const int3 offset = {phase % SPREAD_X, phase / SPREAD_X % SPREAD_Y, phase / (SPREAD_X * SPREAD_Y)};
+  const int3 offset = offset_of(phase);
 };
 
 __device__ inline int3 corner_of_box(int box, const Sizes& n) {
@@ -124,6 +131,50 @@ __device__ inline float2 warp_moments(float4 (&moments)[4]) {
   return {values[0], values[1]};
 }
 
+// Swaps the rows and columns of 8 by 8 values, of which each lane has a pair.
+__device__ inline Pair transposed(Pair pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// The end of a box with a STACK. A thread has the sums of two of its warp's 16 channels, for two voxels of each line.
+// The rows are so ordered that, transposed, it has 4 channels in a row of one voxel.
+template <class VoxelAt>
+__device__ inline void store_swapped(const float* sums, const Half* addend, Half* result, float2* moments,
+                                     const float* biases, int first_channel, long long voxels, VoxelAt voxel_at,
+                                     float after_slope, float last_slope) {
+  const int lane = threadIdx.x % 32, channel = first_channel + lane / 8 * 4 + lane / 4 % 2;
+  const float bias[] = {__ldg(biases + channel), __ldg(biases + channel + 2)};
+  const long long start = blockIdx.z * voxels * OUTPUTS + first_channel + lane % 4 * 4;
+  Pair common[2] = {};
+  for (int j = 0; BROADCASTS && j < 2; j++) common[j] = 0x10001u * addend[blockIdx.z * OUTPUTS + channel + 2 * j];
+  float4 seen[2] = {};
+#pragma unroll
+  for (int square = 0; square < SQUARES; square++) {
+    uint2 added[8] = {};
+    for (int line = 0; ADDS && !BROADCASTS && line < 8; line++)
+      if (const long long voxel = voxel_at(square, line); voxel >= 0)
+        added[line] = __ldg((const uint2*)(addend + start + voxel * OUTPUTS));
+#pragma unroll
+    for (int line = 0; line < 8; line++) {
+      Pair pairs[2];
+      for (int j = 0; j < 2; j++) {
+        const Pair other = !ADDS || BROADCASTS ? common[j] : transposed(j ? added[line].y : added[line].x);
+        const float* own = sums + 32 * square + 4 * line + 2 * j;
+        pairs[j] = transposed(finished(own, {bias[j], bias[j]}, other, after_slope, last_slope));
+      }
+      const long long voxel = voxel_at(square, line);
+      if (voxel < 0) continue;
+      *(uint2*)(result + start + voxel * OUTPUTS) = {pairs[0], pairs[1]};
+      for (int j = 0; GIVES_MOMENTS && j < 2; j++) add_to_moments(seen[j], pairs[j]);
+    }
+  }
+  if (!GIVES_MOMENTS) return;
+  for (int step = 4; step < 32; step *= 2)
+    for (float& sum : (float(&)[8])seen) sum += __shfl_xor_sync(~0u, sum, step);
+  for (int j = 0; lane < 4 && j < 2; j++) atomicAdd((float4*)(moments + first_channel + 4 * lane) + j, seen[j]);
+}
+
 extern "C" __global__ void __launch_bounds__(512, 1)
     streamed(const uint4* __restrict__ source, const uint4* __restrict__ second, const float* __restrict__ scale,
              const float* __restrict__ shift, const Half* __restrict__ addend, Half* __restrict__ result,
@@ -156,17 +207,20 @@ extern "C" __global__ void __launch_bounds__(512, 1)
   moments += ((((long long)blockIdx.z * PHASES + share.phase) * gridDim.x + blockIdx.x) * 8 + warp) * OUTPUTS + lane / 4;
   for (int channel = first_channel; GIVES_MOMENTS && !IS_SPLIT && channel < first_channel + COLUMNS; channel += 32)
     if (channel + lane / 4 < OUTPUTS) moments[channel] = {};
+  __syncwarp();
 
   for (int box = blockIdx.x; box < n.boxes; box += gridDim.x) {
     const int3 corner = corner_of_box(box, n);
-    auto voxel = [&](int i) {  // -1 beyond the result. A thread has two in each square
-      const int3 square = corner_of_square(i / 2);
-      const int x = (corner.x + own.x + square.x + lane / 4) * SPREAD_X + share.offset.x;
-      const int y = (corner.y + own.y + square.y + warp % 4 * 2 + i % 2) * SPREAD_Y + share.offset.y;
-      const int z = (corner.z + own.z + square.z) * SPREAD_Z + share.offset.z;
+    int3 offset = share.offset;
+    auto voxel_at = [&](int index, int line) {  // of a square, or -1 beyond the result
+      const int3 square = corner_of_square(index);
+      const int x = (corner.x + own.x + square.x + lane / 4) * SPREAD_X + offset.x;
+      const int y = (corner.y + own.y + square.y + line) * SPREAD_Y + offset.y;
+      const int z = (corner.z + own.z + square.z) * SPREAD_Z + offset.z;
       return x < n.result_x && y < n.result_y && z < n.result_z ? (z * n.result_y + y) * n.result_x + x : -1;
     };
-    for (int i = 0; ADDS && !BROADCASTS && !IS_SPLIT && OUTPUTS % 8 == 0 && i < 2 * SQUARES; i++)
+    auto voxel = [&](int i) { return voxel_at(i / 2, warp % 4 * 2 + i % 2); };  // a thread has two in each square
+    for (int i = 0; ADDS && !BROADCASTS && !IS_SPLIT && !JOINED && OUTPUTS % 8 == 0 && i < 2 * SQUARES; i++)
       if (const int channel = share.tile * COLUMNS + lane % 4 * 32;
           voxel(i) >= 0 && lane % 4 * 32 < COLUMNS && channel < OUTPUTS)
         asm volatile(
@@ -191,11 +245,12 @@ extern "C" __global__ void __launch_bounds__(512, 1)
 #pragma unroll
           for (int chunk = 0; chunk < CHUNKS; chunk += 2)
 #pragma unroll
-            for (int i = 0; i < SQUARES; i++)
-              MULTIPLY(
-                  sums[i],
-                  matrix(patch + chunk * PITCH + place_in_patch(corner_of_square(i)) + x * DILATION_X, PITCH, PATCH_X),
-                  matrix(slab + (x * CHUNKS + chunk) * COLUMNS, COLUMNS, 8), true);
+            for (int i = 0; i < SQUARES; i += max(STACK, 1)) {
+              const unsigned first = patch + chunk * PITCH + place_in_patch(corner_of_square(i)) + x * DILATION_X;
+              const auto values = matrix(first, PITCH, PATCH_X);
+              const auto taps = matrix(slab + (x * CHUNKS + chunk) * COLUMNS, COLUMNS, 8);
+              MULTIPLY(((float*)sums[i]), STACK ? taps : values, STACK ? values : taps, true);
+            }
         commit_products();
         await_products<1>();
         if (lane == 0 && (line || stage > share.first)) slabs.free_previous();
@@ -206,9 +261,16 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     for (auto& square : sums) pin(square);
     if (lane == 0) slabs.free_previous(), patches.free_previous();
 
+    if (STACK) {
+      const int channel = share.tile * COLUMNS + warp % 4 * 16;
+      store_swapped((float*)sums, addend, result, moments - lane / 4, (const float*)weights, channel, voxels, voxel_at,
+                    after_slope, last_slope);
+      continue;
+    }
 #pragma unroll
     for (int run = 0; run < COLUMNS / 32; run++) {
-      const int channel = first_channel + 32 * run;
+      const int column = first_channel + 32 * run, channel = JOINED ? column % max(JOINED, 1) : column;
+      if (JOINED) offset = offset_of(column / max(JOINED, 1));
       auto pair_of = [&](int i, int j) { return &sums[i / 2][16 * run + 4 * j + i % 2 * 2]; };
       auto is_due = [&](int i) { return voxel(i) >= 0 && (OUTPUTS == PADDED_OUTPUTS || channel < OUTPUTS); };
       if (IS_SPLIT) {

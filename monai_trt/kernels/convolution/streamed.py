@@ -7,9 +7,11 @@ from functools import lru_cache
 from itertools import product
 from operator import methodcaller
 
+import numpy as np
+
 from monai_trt.kernels.convolution import hopper
 from monai_trt.kernels.convolution.fusion import Fusion
-from monai_trt.kernels.convolution.layer import Layer, Sizes, bytes_in_order
+from monai_trt.kernels.convolution.layer import Geometry, Layer, Sizes, bytes_in_order
 from monai_trt.kernels.convolution.variant import Schedule, Variant
 from monai_trt.kernels.gpu import multiprocessors
 from monai_trt.kernels.hopper import SHARED_BYTES
@@ -28,6 +30,8 @@ class Streamed(Variant):
 
     box: tuple[int, ...]  # in squares of 8 by 8 voxels
     depth: int  # input channels at a time
+    is_swapped: bool = False  # its 64 columns are the rows of the products
+    joins_phases: bool = False  # as the columns of its one tile
 
     function = "streamed"
 
@@ -39,20 +43,46 @@ class Streamed(Variant):
         )
         arguments |= divisor("splits", splits) | {"boxes": deep * down * across}
         arguments |= {"source_voxels": math.prod(sizes.source), "result_voxels": math.prod(sizes.result)}
-        return Schedule(
-            (blocks, self._shares * splits), 512, splits, 8 * blocks * self.fusion.geometry.phases, arguments
-        )
+        return Schedule((blocks, self._shares * splits), 512, splits, 8 * blocks * self._geometry.phases, arguments)
 
     def code(self) -> Callable[[], Code]:
         slabs = min(self.room_for_slabs, _MOST_SLABS)
         macros = by_axis(box=self.box) | {"depth": self.depth, "pitch": self._pitch, "slabs": slabs}
-        return hopper.compiled(self, self.columns, self._fixed_bytes + slabs * self._slab_bytes, **macros)
+        stack = min(self.box[1], math.prod(self.box) // 2) * self.is_swapped
+        macros |= {"stack": stack, "joined": self.columns // self.fusion.geometry.phases * self.joins_phases}
+        if self.joins_phases:
+            geometry = self._geometry
+            macros |= by_axis(kernel=geometry.kernel, padding=geometry.padding, lead=geometry.lead) | {"phases": 1}
+        return hopper.compiled(self, 64 * stack or self.columns, self._fixed_bytes + slabs * self._slab_bytes, **macros)
 
     def packed(self, layer: Layer) -> bytes:
         """Returns the weights as [phase][tile][stage][z, y][x][chunk][column][8]."""
-        geometry = layer.geometry
-        sizes = geometry.phases, geometry.taps, -1, self.depth // 8, 8, self.column_tiles, self.columns // 32, 4, 4, 2
-        return bytes_in_order(layer.weights(self.padded_outputs).reshape(sizes).transpose(0, 5, 2, 1, 3, 6, 8, 7, 9, 4))
+        weights = self._joined(layer) if self.joins_phases else layer.weights(self.padded_outputs)
+        run = (4, 2, 2) if self.is_swapped else (4, 4, 2)  # the channels as [lane][which of its pairs][2]
+        sizes = *weights.shape[:2], -1, self.depth // 8, 8, self.column_tiles, self.columns // math.prod(run), *run
+        return bytes_in_order(weights.reshape(sizes).transpose(0, 5, 2, 1, 3, 6, 8, 7, 9, 4))
+
+    def _joined(self, layer: Layer) -> np.ndarray:
+        """Returns [1][tap][input][phase, output], with each phase's taps at their place in the window of all."""
+        geometry, whole = layer.geometry, self._geometry.kernel
+        weights = layer.weights(self.columns // geometry.phases)
+        placed = []
+        for own, phase in zip(weights, np.ndindex(*geometry.spread), strict=True):
+            starts = (np.add(phase, geometry.lead) // geometry.spread) - np.floor_divide(geometry.lead, geometry.spread)
+            widths = zip(starts, np.subtract(whole, geometry.kernel) - starts, strict=True)
+            placed.append(np.pad(own.reshape(*geometry.kernel, -1), [*widths, (0, 0)]).reshape(-1, *own.shape[1:]))
+        return np.concatenate(placed, -1)[None]
+
+    @property
+    def _geometry(self) -> Geometry:
+        """That of a block's work, which with joined phases is a plain convolution."""
+        geometry = self.fusion.geometry
+        if not self.joins_phases:
+            return geometry
+        axes = list(zip(geometry.kernel, geometry.padding, geometry.lead, geometry.spread, strict=True))
+        kernel = tuple(taps + (lead % spread > 0) for taps, _, lead, spread in axes)
+        padding = tuple(padding - lead // spread for _, padding, lead, spread in axes)
+        return replace(geometry, kernel=kernel, padding=padding, lead=(0, 0, 0), spread=(1, 1, 1))
 
     @property
     def room_for_slabs(self) -> int:
@@ -62,14 +92,13 @@ class Streamed(Variant):
     def splits(self, sizes: Sizes) -> int:
         """Returns the number of splits, with which one round of blocks fills the GPU."""
         blocks = math.prod(self._boxes(sizes)) * self._shares * max(sizes.samples, 1)
-        return (
-            max(min(multiprocessors() // blocks, self.fusion.geometry.inputs // self.depth), 1) if self.is_split else 1
-        )
+        return max(min(multiprocessors() // blocks, self._geometry.inputs // self.depth), 1) if self.is_split else 1
 
     def cycles(self, sizes: Sizes) -> float:
         """Returns a guess at the time, to choose the few that are timed. Matmuls, patches or weights set the pace."""
-        geometry, squares = self.fusion.geometry, math.prod(self.box)
-        matmuls = geometry.taps * squares * max(self.columns / 2, 20 + self.columns / 4) / 16
+        geometry, squares = self._geometry, math.prod(self.box)
+        square = 31 + 2 / self.box[1] if self.is_swapped else max(self.columns / 2, 20 + self.columns / 4)
+        matmuls = geometry.taps * squares * square / 16
         channel = max(matmuls, self._places / 4, geometry.taps * self.columns / 12) + self._places / 20
         box = (
             channel * self.depth * -(-geometry.inputs // self.depth // self.splits(sizes)) + 4 * squares * self.columns
@@ -83,7 +112,7 @@ class Streamed(Variant):
 
     @property
     def _places(self) -> int:
-        geometry, sides = self.fusion.geometry, (self.box[0], 8 * self.box[1], 8 * self.box[2])
+        geometry, sides = self._geometry, (self.box[0], 8 * self.box[1], 8 * self.box[2])
         return math.prod(n + (k - 1) * d for n, k, d in zip(sides, geometry.kernel, geometry.dilation, strict=True))
 
     @property
@@ -97,11 +126,11 @@ class Streamed(Variant):
 
     @property
     def _slab_bytes(self) -> int:
-        return 2 * self.fusion.geometry.kernel[2] * self.depth * self.columns
+        return 2 * self._geometry.kernel[2] * self.depth * self.columns
 
     @property
     def _shares(self) -> int:
-        return self.column_tiles * self.fusion.geometry.phases
+        return self.column_tiles * self._geometry.phases
 
     def _rounds_and_blocks(self, sizes: Sizes) -> tuple[float, int]:
         jobs = self._shares * self.splits(sizes) * sizes.samples
@@ -120,8 +149,22 @@ def variants(fusion: Fusion, sizes: Sizes) -> list[Streamed]:
     if not hopper.is_dense(fusion) or fusion.geometry.taps == 1:
         return []
     cycles = methodcaller("cycles", sizes)
-    best = [min(found, key=cycles) for tile in _TILES if (found := list(_of_tile(fusion, sizes, *tile)))]
-    return sorted(best, key=cycles)[:_TRIED]
+    groups = [list(_of_tile(fusion, sizes, *tile)) for tile in _TILES]
+    whole = [each for group in groups for each in group if not each.is_split]
+    groups += [list(filter(None, map(change, whole))) for change in (_swapped, _with_joined_phases)]
+    return sorted((min(group, key=cycles) for group in groups if group), key=cycles)[:_TRIED]
+
+
+def _swapped(variant: Streamed) -> Streamed | None:
+    """A warpgroup's squares must lie below each other in twos or fours."""
+    fits = variant.columns == 64 and variant.fusion.geometry.outputs % 64 == 0 and math.prod(variant.box) == 8
+    return replace(variant, is_swapped=True) if fits and variant.box[1] > 1 and variant.box[2] == 1 else None
+
+
+def _with_joined_phases(variant: Streamed) -> Streamed | None:
+    geometry, joined = variant.fusion.geometry, replace(variant, joins_phases=True)
+    fits = geometry.phases > 1 and variant.columns == geometry.phases * (geometry.outputs + -geometry.outputs % 8)
+    return joined if fits and joined.room_for_slabs >= _LEAST_SLABS else None
 
 
 def _of_tile(fusion: Fusion, sizes: Sizes, columns: int, squares: int) -> Iterator[Streamed]:

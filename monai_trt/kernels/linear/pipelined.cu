@@ -18,12 +18,7 @@ struct Curve {
 
 __device__ inline float identity(float x, Curve) { return x; }
 __device__ inline float leaky(float x, Curve curve) { return leaky(x, curve.first); }
-__device__ inline float smooth(float x, Curve curve) {
-  const float square = fminf(x * x, 50);  // from there on the polynomial is held, since it would turn
-  float tanh;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x * (curve.first + square * (curve.third + square * curve.fifth))));
-  return x / 2 * tanh + x / 2;
-}
+__device__ inline float smooth(float x, Curve curve) { return smooth(x, curve.first, curve.third, curve.fifth); }
 
 // A tile's first token, and its place among the tiles of columns.
 __device__ inline int2 corner_of(int tile, const Sizes& n) {

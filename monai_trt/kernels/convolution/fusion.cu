@@ -1,4 +1,4 @@
-// What the convolutions for Hopper's tensor cores share.
+// What a convolution does before and after its sums, as in fusion.py.
 
 __device__ inline void normalise(uint4& values, const float (&scale)[8], const float (&shift)[8], float slope) {
   for (int i = 0; i < 8; i += 2) {
