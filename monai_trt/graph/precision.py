@@ -190,9 +190,11 @@ class _Lowering:
         """Drops the casts that widened the inputs for the export, and those that now change nothing."""
         source, result = node.inputs[0], node.outputs[0]
         assert source is not None
-        if source.dtype == self.low and result.dtype in (self.low, FLOAT) and not result.is_graph_output():
+        can_be_returned = result.dtype == self.low != FLOAT and source.producer() and not source.is_graph_output()
+        is_needed = result.is_graph_output() and not can_be_returned
+        if source.dtype == self.low and result.dtype in (self.low, FLOAT) and not is_needed:
             self.declared[source] = result.dtype
-            ir.convenience.replace_all_uses_with(result, source)
+            ir.convenience.replace_all_uses_with(result, source, replace_graph_outputs=True)
 
     def _restore_for_subgraphs(self, node: ir.Node) -> None:
         """The bodies of If and Loop stay as they were exported, and so must the values that they read."""

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from tests.graph.rewrites.cases import run
-from tests.helpers import THREADS, assert_same, output_of, rand, start_python
+from tests.helpers import DEVICE, THREADS, assert_same, output_of, rand, start_python
 from tests.kernels.cases import (  # noqa: F401
     CASES,
     LOG,
@@ -106,6 +106,12 @@ def test_the_kernels_take_in_their_neighbours_and_the_rest_builds(name):
     model = fused(graph, on_hopper=True)
     assert kernels_in(model) == kernels
     assert built(graph, model).startswith(chain.MAGIC)
+
+
+def test_under_autocast_the_last_kernel_writes_the_output_itself():
+    with torch.autocast(DEVICE.type, torch.float16):
+        graph = graph_of(nn.Sequential(conv(), conv(16, 5)), rand(*VOLUME))
+    assert [link.op_type for link in cut_at_kernels(fused(graph))].count("conversion") == 1
 
 
 def test_kernels_follow_each_other_with_no_engine_between():

@@ -26,6 +26,7 @@ Way = Variant | Literal["cudnn", "backend"]
 
 PORTABLE: tuple[KernelFamily, ...] = (sliding.variants, stem.variants, tiled.variants)
 FOR_HOPPER: tuple[KernelFamily, ...] = (
+    streamed.swapped_variants,
     resident.variants,
     streamed.variants,
     *PORTABLE,

@@ -155,6 +155,11 @@ def variants(fusion: Fusion, sizes: Sizes) -> list[Streamed]:
     return sorted((min(group, key=cycles) for group in groups if group), key=cycles)[:_TRIED]
 
 
+def swapped_variants(fusion: Fusion, sizes: Sizes) -> list[Streamed]:
+    """Returns the likeliest variant if it is swapped, since it is then likely to beat every other kernel."""
+    return [variant for variant in variants(fusion, sizes)[:1] if variant.is_swapped]
+
+
 def _swapped(variant: Streamed) -> Streamed | None:
     """A warpgroup's squares must lie below each other in twos or fours."""
     fits = variant.columns == 64 and variant.fusion.geometry.outputs % 64 == 0 and math.prod(variant.box) == 8
