@@ -121,6 +121,13 @@ def test_the_compiler_lets_hoppers_products_overlap(family, inputs, outputs, mon
     assert f"'{variant.function}'".encode() in logs[0] and b"serialized" not in logs[0]
 
 
+def test_swapped_products_compile_for_planes(monkeypatch):
+    monkeypatch.setattr(gpu, "architecture", lambda: gpu.HOPPER)
+    monkeypatch.setattr(streamed, "_TRIED", 99)
+    (variant,) = (each for each in swappable_layer(0).variants(streamed) if each.is_swapped)
+    assert variant.box == (1, 8, 1) and variant.code()().cubin
+
+
 def on_the_gpu(node, shapes, inputs, outputs):
     step, stream = launch.Launch(launch.serialised(node), DEVICE), torch.cuda.current_stream()
     step.configure(0, shapes, stream.cuda_stream)

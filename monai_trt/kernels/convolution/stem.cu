@@ -8,6 +8,8 @@ constexpr int PAIRS = INPUTS * KERNEL_Z * KERNEL_Y * PAIRS_X, STEPS = (PAIRS + 7
 constexpr int PATCH_Z = (BOX_Z - 1) * STRIDE_Z + (KERNEL_Z - 1) * DILATION_Z + 1;
 constexpr int PATCH_Y = (BOX_Y - 1) * STRIDE_Y + (KERNEL_Y - 1) * DILATION_Y + 1, PATCH_X = 15 * STRIDE_X + 2 * PAIRS_X;
 constexpr int PLACES = INPUTS * PATCH_Z * PATCH_Y * PATCH_X;
+constexpr int ROUNDS = (PLACES - 1) / (128 * 12) + 1, IN_FLIGHT = (PLACES - 1) / (128 * ROUNDS) + 1;
+constexpr int LOADS = ROUNDS * IN_FLIGHT;    // of a thread
 constexpr int APART = STRIDE_X % 2 ? 1 : 2;  // the places at which words start
 
 // The word of a pair of terms in the first voxel's window, and the mask of those that exist.
@@ -28,10 +30,9 @@ __device__ inline void multiply(float (&sums)[4], const Pair (&a)[4], Pair first
 __device__ inline uint2 load_voxel(const Half* image, int voxels, int voxel, int channel) {
   image += (long long)blockIdx.z * voxels * OUTPUTS;
   if (OUTPUTS % 8 == 0) return __ldg((const uint2*)(image + (voxel * OUTPUTS + channel)));
-  uint2 values = {};
-  for (int i = 0; i < 4; i++)
-    if (channel + i < OUTPUTS) ((Half*)&values)[i] = image[(channel + i) * voxels + voxel];
-  return values;
+  Pair values[4];
+  for (int i = 0; i < 4; i++) values[i] = __ldg(image + (min(channel + i, OUTPUTS - 1) * voxels + voxel));
+  return {values[0] | values[1] << 16, values[2] | values[3] << 16};
 }
 
 __device__ inline void store_voxel(Half* image, int voxels, int voxel, int channel, uint2 values) {
@@ -41,30 +42,38 @@ __device__ inline void store_voxel(Half* image, int voxels, int voxel, int chann
     if (channel + i < OUTPUTS) image[(channel + i) * voxels + voxel] = ((Half*)&values)[i];
 }
 
-extern "C" __global__ void __launch_bounds__(128, 3)
+extern "C" __global__ void __launch_bounds__(128, RUNS == 1 ? 6 : RUNS == 2 ? 4 : 3)
     stem(const Half* __restrict__ source, const void* no_second, const void* no_scale, const void* no_shift,
          const Half* __restrict__ addend, Half* __restrict__ result, float4* __restrict__ moments,
          const uint4* __restrict__ weights, float, float after_slope, float last_slope, const Sizes n) {
-  __shared__ Pair words[1 + PLACES / APART];  // the first is spare
+  __shared__ Pair words[1 + 128 * LOADS / APART];  // the first is spare
   __shared__ uint2 pairs[8 * STEPS];
   __shared__ float4 seen[GIVES_MOMENTS ? 32 : 1][COLUMNS / 2 + 1];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int row = DIVIDED(blockIdx.x, n.across), layer = DIVIDED(row, n.down);
   const int3 corner = {int(blockIdx.x - row * n.across) * 16, (row - layer * n.down) * BOX_Y, layer * BOX_Z};
+#pragma unroll 1
   for (int pair = threadIdx.x; pair < 8 * STEPS; pair += 128) pairs[pair] = word_of(pair);
   await_previous_kernel();
 
   source += (long long)blockIdx.z * INPUTS * n.source_z * n.source_y * n.source_x;
-#pragma unroll 12
-  for (int first = 0; first < PLACES; first += 128) {
-    const unsigned place = first + threadIdx.x, line = place / PATCH_X, plane = line / PATCH_Y;
-    const unsigned x = corner.x * STRIDE_X - PADDING_X + place % PATCH_X;
-    const unsigned y = corner.y * STRIDE_Y - PADDING_Y + line % PATCH_Y;
-    const unsigned z = corner.z * STRIDE_Z - PADDING_Z + plane % PATCH_Z;
-    const bool exists = place < PLACES && x < n.source_x && y < n.source_y && z < n.source_z;
-    const Half value = exists ? source[((plane / PATCH_Z * n.source_z + z) * n.source_y + y) * n.source_x + x] : 0;
-    Half* own = (Half*)(words + 1) + place * (2 / APART);
-    if (place < PLACES) own[0] = own[APART - 2] = value;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < 128 * LOADS; first += 128 * IN_FLIGHT) {
+    Half values[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {  // with no branch, which would wait for each load
+      const unsigned place = first + 128 * i, line = place / PATCH_X, plane = line / PATCH_Y;
+      const unsigned x = corner.x * STRIDE_X - PADDING_X + place % PATCH_X;
+      const unsigned y = corner.y * STRIDE_Y - PADDING_Y + line % PATCH_Y;
+      const unsigned z = corner.z * STRIDE_Z - PADDING_Z + plane % PATCH_Z;
+      const unsigned exists = -((place < PLACES) & (x < n.source_x) & (y < n.source_y) & (z < n.source_z));
+      values[i] = source[(((plane / PATCH_Z * n.source_z + z) * n.source_y + y) * n.source_x + x) & exists] & exists;
+    }
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      Half* own = (Half*)(words + 1) + (first + 128 * i) * (2 / APART);
+      own[0] = own[APART - 2] = values[i];
+    }
   }
   __syncthreads();
 
@@ -94,22 +103,32 @@ extern "C" __global__ void __launch_bounds__(128, 3)
   const int first_voxel = ((corner.z + z) * n.result_y + corner.y + y) * n.result_x + x;
   const int lines = corner.z + z < n.result_z ? n.result_y - corner.y - y : 0;
   float4 own[2 * RUNS] = {};
+  auto voxel = [&](int i) { return first_voxel + i / 2 * n.result_x + i % 2 * 8; };
+  auto channel_of = [&](int run) { return int(blockIdx.y * COLUMNS + 16 * run + lane % 4 * 4); };
+  auto is_due = [&](int i, int run) {
+    return i / 2 < lines && x + i % 2 * 8 < n.result_x && (OUTPUTS == PADDED_OUTPUTS || channel_of(run) < OUTPUTS);
+  };
+  float2 biases[RUNS][2];
+  for (int i = 0; i < 2 * RUNS; i++) biases[i / 2][i % 2] = __ldg((const float2*)weights + channel_of(i / 2) / 2 + i % 2);
+  constexpr int BATCH = RUNS == 1 ? 4 : 2;  // voxels whose addends are in flight together
 #pragma unroll
-  for (int i = 0; i < 8; i++) {
-    if (i / 2 >= lines || x + i % 2 * 8 >= n.result_x) continue;
-    const int voxel = first_voxel + i / 2 * n.result_x + i % 2 * 8;
+  for (int first = 0; first < 8; first += BATCH) {
+    uint2 values[BATCH][RUNS] = {};
 #pragma unroll
-    for (int run = 0; run < RUNS; run++) {
-      const int channel = blockIdx.y * COLUMNS + 16 * run + lane % 4 * 4;
-      if (OUTPUTS < PADDED_OUTPUTS && channel >= OUTPUTS) continue;
-      uint2 values = !ADDS ? uint2{} : load_voxel(addend, BROADCASTS ? 1 : voxels, BROADCASTS ? 0 : voxel, channel);
+    for (int k = 0; ADDS && k < BATCH * RUNS; k++) {
+      const int i = first + k / RUNS, run = k % RUNS, place = BROADCASTS || !is_due(i, run) ? 0 : voxel(i);
+      values[i - first][run] = load_voxel(addend, BROADCASTS ? 1 : voxels, place, is_due(i, run) ? channel_of(run) : 0);
+    }
+#pragma unroll
+    for (int k = 0; k < BATCH * RUNS; k++) {
+      const int i = first + k / RUNS, run = k % RUNS;
+      if (!is_due(i, run)) continue;
       for (int j = 0; j < 2; j++) {
-        Pair& pair = j ? values.y : values.x;
-        const float2 bias = __ldg((const float2*)weights + channel / 2 + j);
-        pair = finished(&sums[i / 2][2 * run + j][i % 2 * 2], bias, pair, after_slope, last_slope);
+        Pair& pair = j ? values[i - first][run].y : values[i - first][run].x;
+        pair = finished(&sums[i / 2][2 * run + j][i % 2 * 2], biases[run][j], pair, after_slope, last_slope);
         if (GIVES_MOMENTS) add_to_moments(own[2 * run + j], pair);
       }
-      store_voxel(result, voxels, voxel, channel, values);
+      store_voxel(result, voxels, voxel(i), channel_of(run), values[i - first][run]);
     }
   }
   if (!GIVES_MOMENTS) return;

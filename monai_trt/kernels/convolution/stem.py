@@ -15,7 +15,7 @@ from monai_trt.kernels.sizing import by_axis, divisor
 
 _LINE = 16  # voxels of a line, and lines of a block
 _WIDEST = 64, 32  # a narrow tile leaves registers for more blocks
-_SHARED_BYTES = 47 * 1024  # a kernel may declare 48 KB
+_SHARED_BYTES = 42 * 1024  # a kernel may declare 48 KB, and its patch is rounded up
 
 
 @dataclass(frozen=True)

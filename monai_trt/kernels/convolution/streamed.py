@@ -48,7 +48,7 @@ class Streamed(Variant):
     def code(self) -> Callable[[], Code]:
         slabs = min(self.room_for_slabs, _MOST_SLABS)
         macros = by_axis(box=self.box) | {"depth": self.depth, "pitch": self._pitch, "slabs": slabs}
-        stack = min(self.box[1], math.prod(self.box) // 2) * self.is_swapped
+        stack = 2 * self.is_swapped  # four would need more registers than a thread starts with
         macros |= {"stack": stack, "joined": self.columns // self.fusion.geometry.phases * self.joins_phases}
         if self.joins_phases:
             geometry = self._geometry
@@ -97,7 +97,7 @@ class Streamed(Variant):
     def cycles(self, sizes: Sizes) -> float:
         """Returns a guess at the time, to choose the few that are timed. Matmuls, patches or weights set the pace."""
         geometry, squares = self._geometry, math.prod(self.box)
-        square = 31 + 2 / self.box[1] if self.is_swapped else max(self.columns / 2, 20 + self.columns / 4)
+        square = max(self.columns / 2, 0 if self.is_swapped else 20 + self.columns / 4)
         matmuls = geometry.taps * squares * square / 16
         channel = max(matmuls, self._places / 4, geometry.taps * self.columns / 12) + self._places / 20
         box = (
@@ -161,7 +161,7 @@ def swapped_variants(fusion: Fusion, sizes: Sizes) -> list[Streamed]:
 
 
 def _swapped(variant: Streamed) -> Streamed | None:
-    """A warpgroup's squares must lie below each other in twos or fours."""
+    """A warpgroup's squares must lie below each other in pairs."""
     fits = variant.columns == 64 and variant.fusion.geometry.outputs % 64 == 0 and math.prod(variant.box) == 8
     return replace(variant, is_swapped=True) if fits and variant.box[1] > 1 and variant.box[2] == 1 else None
 
