@@ -1,4 +1,4 @@
-"""The networks and inputs that are measured. All have seeded random weights."""
+"""The networks and inputs that are measured. All but the `-trained` ones have seeded random weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from monai.networks import nets
 from torch import nn
 
 from monai_trt.bench.foundation import ConvNeXtClassifier, SamEncoder, VisionTransformer
+from monai_trt.bench.trained import CHECKPOINTS
 from monai_trt.maisi import build_network
 
 
@@ -150,6 +151,10 @@ def _convnext(setting: Setting) -> Workload:
     return Workload(network, {"x": setting.noise(1 if setting.small else 64, 3, 224, 224)})
 
 
+def _trained(name: str, batch: int, setting: Setting) -> Workload:
+    return Workload(CHECKPOINTS[name].load(), {"x": setting.noise(1 if setting.small else batch, 3, 224, 224)})
+
+
 def _efficientnet(setting: Setting) -> Workload:
     """Its batch norms get the statistics of some images, or the signal would fade to nothing."""
     network = nets.EfficientNetBN("efficientnet-b0", pretrained=False)
@@ -189,7 +194,10 @@ WORKLOADS: dict[str, Callable[[Setting], Workload]] = {
     "convnext": _convnext,
     "efficientnet": _efficientnet,
     "nnunet-2d": _nnunet_2d,
+    "vit-l-trained": partial(_trained, "vit-l-trained", 128),
+    "convnext-trained": partial(_trained, "convnext-trained", 64),
 }
+SEEDED = [name for name in WORKLOADS if name not in CHECKPOINTS]  # which need no download
 SAME_FOR_PEERS = ("unet-64-fine",)  # as another workload, so they are not measured again
 QUICK = ("segresnet", "unet-2d")
 

@@ -17,7 +17,7 @@ _CHART_SUFFIXES = (".svg", ".png", ".pdf")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the flags of `bench`."""
     add = parser.add_argument
-    add("--work", nargs="+", metavar="NAME", help="workloads, such as unet-64 or decoder-48 (default: all)")
+    add("--work", nargs="+", metavar="NAME", help="workloads, such as unet-64 (default: all that need no download)")
     add("--runner", nargs="+", metavar="NAME", help="runners, such as eager, plain or monai_trt (default: all)")
     add("--volumes", nargs="+", metavar="SIZE", help="whole MAISI volumes instead, such as 256 or 512x512x768")
     add("--bundles", nargs="+", metavar="NAME", help="whole scans instead, with predict: spleen or wholeBody")
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     from monai_trt.bench import report
     from monai_trt.bench.runners import RUNNERS
     from monai_trt.bench.suite import run_benchmark
-    from monai_trt.bench.workloads import QUICK, WORKLOADS
+    from monai_trt.bench.workloads import QUICK, SEEDED, WORKLOADS
 
     if args.first_calls is not None or args.sizes is not None:
         return _measure_waiting(args)
@@ -53,10 +53,11 @@ def run(args: argparse.Namespace) -> None:
         or args.baseline is not None
     ):
         return _measure_scans(args)
-    default = () if args.volumes else QUICK if args.quick else WORKLOADS
+    default = () if args.volumes else QUICK if args.quick else SEEDED
     works = _chosen("workload", args.work or default, WORKLOADS)
     runners = _chosen("runner", args.runner or RUNNERS, RUNNERS)
     _check(args, runners if works else [])
+    _download(works)
     setting = _setting(args)
 
     volumes = _measure_volumes(args.volumes, setting, "compile" in runners) if args.volumes else []
@@ -74,6 +75,19 @@ def run(args: argparse.Namespace) -> None:
         if "eager" not in measured or len(measured) < 2:
             raise CommandError("--chart needs times for eager and one more runner. The reasons for none are above")
         write_chart(args.chart, results, report.environment(setting).get("gpu", "CPU"))
+
+
+def _download(works: list[str]) -> None:
+    from monai_trt.bench.trained import CHECKPOINTS
+
+    for name in filter(CHECKPOINTS.__contains__, works):
+        if not importlib.util.find_spec("safetensors"):
+            raise CommandError(f"{name} needs safetensors. Run `pip install safetensors`")
+        try:
+            CHECKPOINTS[name].download()
+        except Exception as error:  # the hub's client, its HTTP library and the disk each have errors of their own
+            cause = f"{name} needs {CHECKPOINTS[name].repository} from huggingface.co ({type(error).__name__})"
+            raise CommandError(f"{cause}. Check your connection, or measure {name.removesuffix('-trained')}") from error
 
 
 def _setting(args: argparse.Namespace) -> Any:
@@ -132,17 +146,18 @@ def _measure_volumes(sizes: list[str], setting: Any, compiles: bool) -> list[Any
 def _measure_waiting(args: argparse.Namespace) -> None:
     from monai_trt.bench import waiting
     from monai_trt.bench.report import environment
-    from monai_trt.bench.workloads import QUICK, SAME_FOR_PEERS, WORKLOADS
+    from monai_trt.bench.workloads import QUICK, SAME_FOR_PEERS, SEEDED, WORKLOADS
 
     given = [name for name, value in vars(args).items() if value is not None and value is not False]
     if wrong := [name for name in given if name not in ("first_calls", "sizes", "quick", "json", "run", "rest")]:
         flag = wrong[0].replace("_", "-")
         raise CommandError(f"--first-calls and --sizes take only --quick and --json, not --{flag}")
     _check(args, [])
-    usual = [*(QUICK if args.quick else (name for name in WORKLOADS if name not in SAME_FOR_PEERS)), waiting.VOLUME]
+    usual = [*(QUICK if args.quick else (name for name in SEEDED if name not in SAME_FOR_PEERS)), waiting.VOLUME]
     first = _chosen(
         "workload", usual if args.first_calls == [] else args.first_calls or (), [*WORKLOADS, waiting.VOLUME]
     )
+    _download(first)
     sized = _chosen("workload", waiting.LENGTHS if args.sizes == [] else args.sizes or (), waiting.LENGTHS)
     setting = _setting(args)
     if first_calls := [waiting.measure_first_call(name, setting) for name in first]:

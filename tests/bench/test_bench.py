@@ -7,7 +7,8 @@ import torch
 
 from monai_trt.bench import suite
 from monai_trt.bench.measure import Result
-from monai_trt.bench.workloads import WORKLOADS, Setting, make_workload
+from monai_trt.bench.trained import CHECKPOINTS
+from monai_trt.bench.workloads import SEEDED, Setting, make_workload
 from monai_trt.cli import main
 from tests.helpers import DEVICE
 
@@ -43,7 +44,7 @@ def test_a_run_with_too_few_times_fails_and_keeps_its_reasons(tmp_path, capsys, 
     assert "needs a GPU" in (tmp_path / "out.json").read_text() and not (tmp_path / "out.svg").exists()
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", SEEDED)
 def test_each_workload_computes_something(name):
     work = make_workload(name, Setting(DEVICE, quick=True))
     with torch.no_grad(), torch.autocast("cuda", enabled=DEVICE.type == "cuda"):
@@ -66,3 +67,20 @@ def test_each_workload_computes_something(name):
 def test_bad_flags(capsys, flags, message):
     assert main(["bench", *flags.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "last"), [("vit-l-trained", "head.bias"), ("convnext-trained", "head.fc.bias")])
+def test_each_weight_has_a_name_in_its_checkpoint(name, last):
+    with torch.device("meta"):
+        ours, theirs = list(CHECKPOINTS[name].network().state_dict()), CHECKPOINTS[name].names
+    assert len(set(theirs)) == len(ours) and theirs[-1] == last
+    assert [each.endswith(".bias") for each in theirs] == [each.endswith(".bias") for each in ours]
+
+
+def test_weights_that_cannot_be_downloaded_are_named_before_anything_is_measured(monkeypatch, capsys):
+    def refuse(*_):
+        raise ConnectionError
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    assert main(["bench", "--work", "segresnet", "convnext-trained"]) != 0
+    assert "timm/convnext_base.fb_in22k_ft_in1k" in capsys.readouterr().err
