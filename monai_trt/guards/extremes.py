@@ -44,7 +44,7 @@ class Images(NamedTuple):
 
 
 def queue_extremes(tensors: Sequence[Images]) -> Callable[[], list[Pairs]]:
-    """Queues the work on the current stream. The returned function waits for it, and for none that is queued later."""
+    """Queues the work on the current stream. The returned function waits for it, and holds no tensor meanwhile."""
     batches: dict[reductions.Launcher, list[int]] = defaultdict(list)
     queued: list[tuple[list[int], Callable[[], list[Pairs]]]] = []
     for index, images in enumerate(tensors):
@@ -59,7 +59,7 @@ def queue_extremes(tensors: Sequence[Images]) -> Callable[[], list[Pairs]]:
 
     def extremes() -> list[Pairs]:
         found = {index: pairs for indices, wait in queued for index, pairs in zip(indices, wait(), strict=True)}
-        return [found[index] for index in range(len(tensors))]
+        return [found[index] for index in range(len(found))]
 
     return extremes
 

@@ -114,7 +114,9 @@ def test_an_error_that_is_only_logged_fails_the_call(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: Mock(cuda_stream=1))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: pytest.fail("it asked of another stream"))
     context = Context.__new__(Context)
-    vars(context).update(inputs=[], outputs=[], _scratch_bytes=0, _is_in_callers_graph=False, _context=Mock())
+    vars(context).update(
+        inputs=[], outputs=[], _scratch_bytes=0, _is_in_callers_graph=False, _context=Mock(), _has_run=set()
+    )
     TENSORRT_LOG.log(trt.ILogger.ERROR, "of an earlier call")
     context.enqueue([], 0, 0)
     context._context.execute_async_v3 = lambda _: TENSORRT_LOG.log(trt.ILogger.ERROR, "no valid engine configs") or True

@@ -4,13 +4,14 @@ import pytest
 import torch
 from torch import nn
 
+from monai_trt import release
 from tests.graph.rewrites.cases import run
 from tests.graphs import export
-from tests.helpers import assert_same, check, rand
+from tests.helpers import assert_same, check, rand, record
 
 pytest.importorskip("tensorrt_rtx", reason="needs TensorRT-RTX")
 
-from monai_trt.backends.tensorrt.workarounds import for_tensorrt
+from monai_trt.backends.tensorrt.workarounds import for_tensorrt, with_safe_optima
 
 
 class Twins(nn.Module):
@@ -33,3 +34,28 @@ def test_an_edit_keeps_the_values(make, added, hook):
     (result,) = run(graph, {"input": x.numpy(force=True)}).values()
     assert_same(torch.tensor(result), model.cpu()(x.cpu()).detach(), 1e-5)
     check(hook(model, verify=False), x)
+
+
+def strided():
+    return nn.Sequential(nn.Conv2d(2, 4, 3, 2, 1), nn.Conv2d(4, 2, 1))
+
+
+def range_around(size):
+    return [{"input": [(1, 2, 2, 2), (1, 2, size, size), (1, 2, 9, 9)]}]
+
+
+@pytest.mark.parametrize(("asked", "optimum"), [(2, 9), (3, 3)])
+def test_no_image_has_a_single_voxel_at_the_optimum(asked, optimum):
+    graph, _ = export(strided(), {"input": rand(1, 2, 8, 8)}, "fp32", input_profiles=range_around(asked))
+    (profile,) = with_safe_optima(graph.model.graph, graph.conditions.profiles)
+    assert list(profile["input"]) == range_around(optimum)[0]["input"]
+
+
+@pytest.mark.parametrize(("optimum", "precision"), [(8, "fp16"), (2, "tf32")])
+def test_a_first_call_with_a_single_voxel_spoils_no_later_one(hook, optimum, precision):
+    model = hook(strided(), precision=precision, kernels="none", input_profiles=range_around(optimum))
+    for sizes in (8, 2), (2, 8, 9):
+        for size in sizes:
+            check(model, rand(1, 2, size, size), _tolerance=5e-3)
+        release(model)
+    assert (record(model).builds, record(model).loads) == (1, 1)

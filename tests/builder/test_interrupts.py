@@ -7,7 +7,9 @@ import random
 import signal
 import sys
 import warnings
+from contextlib import suppress
 from importlib import import_module
+from itertools import count
 
 import numpy as np
 import onnx_ir as ir
@@ -49,11 +51,13 @@ def test_the_call_after_an_interrupted_one_builds(hook):
     model, x, moments = hook(Net()), rand(3, 4), []
     with at_each_moment(lambda: moments.append(None)), torch.no_grad():
         model.forward(rand())
-    before, last = state_of_the_process(), len(moments) - 1
-    for chosen in range(0, last + 1, last // 4):
-        countdown = iter(range(chosen, -last, -1))
-        with at_each_moment(lambda left=countdown: next(left) or ctrl_c()), pytest.raises(KeyboardInterrupt):
+    before = state_of_the_process()
+    for interrupted, chosen in enumerate(count(0, len(moments) // 5)):  # two builds need not have as many moments
+        countdown = count(chosen, -1)
+        with at_each_moment(lambda left=countdown: next(left) or ctrl_c()), suppress(KeyboardInterrupt):
             model.forward(x)
+            assert interrupted >= 3 and next(countdown) >= 0  # no Ctrl-C was swallowed
+            break
         assert state_of_the_process() == before
     check(model, x)
     assert record(model).builds == 2 and state_of_the_process() == before

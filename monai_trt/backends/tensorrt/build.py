@@ -18,6 +18,7 @@ from polygraphy.logger import G_LOGGER
 
 from monai_trt.backends.tensorrt.library import IS_RTX, LOG, require_start, trt
 from monai_trt.backends.tensorrt.limits import check_convolution_sizes
+from monai_trt.backends.tensorrt.workarounds import with_safe_optima
 from monai_trt.cache import memos
 from monai_trt.errors import BuildError, unknown
 from monai_trt.graph import onnx_file
@@ -62,8 +63,10 @@ def build_engine(
     """Returns one serialised engine. Raises BuildError with TensorRT's log."""
     if not IS_RTX:
         check_convolution_sizes(model, profiles)
-    elif precision == "fp32" and (not torch.cuda.is_available() or torch.cuda.is_tf32_supported()):
-        emulate_fp32(model)
+    else:
+        profiles = with_safe_optima(model.graph, profiles)
+        if precision == "fp32" and (not torch.cuda.is_available() or torch.cuda.is_tf32_supported()):
+            emulate_fp32(model)
     try:
         return _serialised(model, precision, profiles, build_args, log)
     except BuildError as error:

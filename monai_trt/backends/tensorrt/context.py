@@ -1,5 +1,7 @@
 """A TensorRT engine, loaded, with its execution context."""
 
+import math
+from operator import lt
 from typing import Any
 
 import torch
@@ -94,6 +96,7 @@ class Context:
 
     def _create_context(self) -> Any:
         context = _checked(self._bare_context(), "create an execution context")
+        self._has_run: set[int] = set()  # in these profiles
         # TensorRT's own side streams block with the default stream, whose use would then fail during our captures.
         if self._engine.num_aux_streams and has_driver_bindings():
             self._side_streams += (streams := [Stream() for _ in range(self._engine.num_aux_streams)])
@@ -125,6 +128,34 @@ class Context:
             except RuntimeError:  # this one raises instead
                 changed = False
             _checked(changed, "change profile")
+        if IS_RTX and profile not in self._has_run and not torch.cuda.is_current_stream_capturing():
+            self._run_at_optimum(profile, shapes, stream)
+        return self._set_shapes(shapes)
+
+    def _run_at_optimum(self, profile: int, shapes: list[Shape], stream: int) -> None:
+        """Makes a first run on zeros, unless the call is at least as large as the profile's optimum.
+
+        If an image has a single voxel in a context's first run, RTX 1.6.1 gives wrong results at all larger sizes.
+        """
+        engine = self._engine
+        usual = [
+            tuple(engine.get_tensor_profile_shape(name, profile)[1]) if -1 in engine.get_tensor_shape(name) else shape
+            for name, shape in zip(self.inputs, shapes, strict=True)
+        ]
+        if any(any(map(lt, shape[1:], other[1:])) for shape, other in zip(shapes, usual, strict=True)):
+            results, scratch_bytes = self._set_shapes(usual)
+            sizes = zip((*self.inputs, *self.outputs), (*usual, *results), strict=True)
+            counts = [*(math.prod(shape) * self.dtypes[name].itemsize for name, shape in sizes), scratch_bytes]
+            memory = [torch.zeros(max(count, 1), dtype=torch.uint8, device="cuda") for count in counts]
+            *addresses, scratch = (each.data_ptr() for each in memory)
+            torch.cuda.current_stream().synchronize()
+            try:
+                self.enqueue(addresses, scratch, stream)
+            finally:
+                torch.cuda.ExternalStream(stream).synchronize()
+
+    def _set_shapes(self, shapes: list[Shape]) -> tuple[list[Shape], int]:
+        context = self._context
         for name, shape in zip(self.inputs, shapes, strict=True):
             if not context.set_input_shape(name, tuple(shape)):
                 raise ShapeError(f"TensorRT rejects shape {tuple(shape)} for input {name!r}.{LOG.take()}")
@@ -143,6 +174,7 @@ class Context:
             _checked(self._context.set_tensor_address(name, address), "bind a tensor")
         self._context.set_device_memory(scratch if self._scratch_bytes else 0, self._scratch_bytes)
         _checked(self._context.execute_async_v3(stream) and not LOG.has_errors(), "run the engine")
+        self._has_run.add(self._context.active_optimization_profile)
 
     def layer_times(self, addresses: list[int], scratch: int, stream: int) -> list[tuple[str, float]]:
         self._context.profiler = self._profiler = _Profiler()

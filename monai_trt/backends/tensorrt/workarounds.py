@@ -1,5 +1,7 @@
 """The last edits of a graph, for what TensorRT lacks or computes wrongly."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -8,6 +10,8 @@ from monai_trt.graph.editing import Editor, integers, replace_nodes
 from monai_trt.graph.matching import is_a, is_marked, shape_of
 from monai_trt.graph.precision import widen_marked
 from monai_trt.graph.rewrites import WITHOUT_KERNELS, apply_rewrites
+from monai_trt.graph.sizes import corners, note_ranges
+from monai_trt.options import Profile
 
 
 def for_tensorrt(model: ir.Model) -> ir.Model:
@@ -22,6 +26,19 @@ def for_tensorrt(model: ir.Model) -> ir.Model:
     replace_nodes(model, _spelled_out_group)
     RemoveUnusedNodesPass()(model)
     return model
+
+
+def with_safe_optima(graph: ir.Graph, profiles: tuple[Profile, ...]) -> tuple[Profile, ...]:
+    """Moves an optimum to the maximum if it leaves an image a single voxel. A `Context` says why it must not."""
+    note_ranges(graph, profiles)
+    values = *graph.inputs, *(value for node in graph for value in node.outputs)
+    voxels = {tuple(math.prod(shape[2:]) for shape in corners(value)) for value in values} - {()}
+    return tuple(
+        {name: (least, most, most) for name, (least, _, most) in profile.items()}
+        if any(each[3 * index + 1] == 1 < each[3 * index + 2] for each in voxels)
+        else profile
+        for index, profile in enumerate(profiles)
+    )
 
 
 def _widen_short_inputs(graph: ir.Graph) -> None:

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import ignite
 import monai
 import torch
 from torch import nn
@@ -27,7 +28,7 @@ _SYSTEM: tuple[str, ...] = (
     sysconfig.get_path("stdlib"),
     str(Path(__file__).parents[2]) + os.sep,
 )
-_SYSTEM += tuple(str(Path(str(module.__file__)).parent) + os.sep for module in (monai, torch))
+_SYSTEM += tuple(str(Path(str(module.__file__)).parent) + os.sep for module in (ignite, monai, torch))
 _opened: ContextVar[tuple[set[Path], int] | None] = ContextVar("opened", default=None)
 
 
