@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.helpers import assert_same, output_of, rand, start_python, warnings_in
+from tests.helpers import Net, assert_same, output_of, rand, start_python, warnings_in
 from tests.kernels.cases import LOG, as_tuple, graph_of
 from tests.kernels.imitation import imitate, imitated, uncompiled, use_the_interpreter
 from tests.kernels.tokens import (
@@ -35,6 +35,7 @@ from monai_trt.kernels.linear.settings import EPILOGUE
 from monai_trt.kernels.nodes import kernel_of
 from monai_trt.kernels.partition import with_kernels
 from monai_trt.kernels.partition.cutting import cut_at_kernels
+from monai_trt.kernels.partition.layout import drop_outer_transposes
 from monai_trt.reporting import Log
 from monai_trt.runtime.cuda import chain
 from monai_trt.runtime.cuda.launch import VIEW_MAGIC
@@ -108,6 +109,19 @@ def test_the_rest_builds(monkeypatch, name):
     lift_limits(monkeypatch)
     graph = exported(name)[1]
     assert built(graph, fused(graph, Favours())).startswith(chain.MAGIC)
+
+
+def test_an_image_that_is_a_view_of_tokens_is_no_output_since_nothing_would_write_it(monkeypatch):
+    def forward(self, x):
+        image = self.layers(x).permute(0, 3, 1, 2)
+        return image.permute(0, 2, 3, 1), nn.functional.max_pool2d(image, 2)
+
+    lift_limits(monkeypatch)
+    (network := Net(forward)).layers = mlp(nn.GELU(), 16, 24)
+    model = fused(graph_of(network.half(), rand(2, 6, 8, 16).half()), Favours())
+    drop_outer_transposes(model)
+    assert "view" in [node.op_type for node in model.graph]
+    assert "view" not in [value.producer().op_type for value in model.graph.outputs]
 
 
 def test_small_layers_stay_in_tensorrt_untimed():

@@ -8,7 +8,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from monai_trt.graph.editing import Editor, integers
 from monai_trt.graph.matching import is_a, only_reader, shape_of
 from monai_trt.graph.naming import name_nodes
-from monai_trt.kernels.nodes import can_be_channels_last, has_channels_last, kernel_of
+from monai_trt.kernels.nodes import View, can_be_channels_last, has_channels_last, kernel_of
 from monai_trt.kernels.tokens import is_transpose, to_image, to_tokens
 
 _MARK, _PLAIN = "monai_trt.channels_last", "monai_trt.plain"
@@ -40,8 +40,8 @@ def drop_outer_transposes(model: ir.Model) -> list[str]:
 
 
 def _is_inner(image: ir.Value) -> bool:
-    """Whether an image is no input or output, and may have its channels last, which kernels for tokens forbid."""
-    is_free = can_be_channels_last(image) and not is_plain(image)
+    """Whether an image is no input, output or view, and may have its channels last, which kernels for tokens forbid."""
+    is_free = can_be_channels_last(image) and not (is_plain(image) or isinstance(kernel_of(image.producer()), View))
     return is_free and image.producer() is not None and not image.is_graph_output()
 
 
