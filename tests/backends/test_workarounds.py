@@ -41,7 +41,7 @@ def strided():
 
 
 def range_around(size):
-    return [{"input": [(1, 2, 2, 2), (1, 2, size, size), (1, 2, 9, 9)]}]
+    return [{"input": [(1, 2, 2, 2), (1, 2, size, size), (3, 2, 9, 9)]}]
 
 
 @pytest.mark.parametrize(("asked", "optimum"), [(2, 9), (3, 3)])

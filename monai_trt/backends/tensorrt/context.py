@@ -142,11 +142,17 @@ class Context:
             tuple(engine.get_tensor_profile_shape(name, profile)[1]) if -1 in engine.get_tensor_shape(name) else shape
             for name, shape in zip(self.inputs, shapes, strict=True)
         ]
-        if any(any(map(lt, shape[1:], other[1:])) for shape, other in zip(shapes, usual, strict=True)):
+        first = int(any(len(shape) > 3 for shape in shapes))  # a batch of images has no part in it
+        if any(any(map(lt, shape[first:], other[first:])) for shape, other in zip(shapes, usual, strict=True)):
             results, scratch_bytes = self._set_shapes(usual)
             sizes = zip((*self.inputs, *self.outputs), (*usual, *results), strict=True)
             counts = [*(math.prod(shape) * self.dtypes[name].itemsize for name, shape in sizes), scratch_bytes]
-            memory = [torch.zeros(max(count, 1), dtype=torch.uint8, device="cuda") for count in counts]
+            try:
+                memory = [torch.zeros(max(count, 1), dtype=torch.uint8, device="cuda") for count in counts]
+            except torch.OutOfMemoryError as error:
+                raise RunError(
+                    f"The GPU lacks the memory for a first run at {usual}. Choose a smaller range."
+                ) from error
             *addresses, scratch = (each.data_ptr() for each in memory)
             torch.cuda.current_stream().synchronize()
             try:

@@ -34,11 +34,20 @@ def with_safe_optima(graph: ir.Graph, profiles: tuple[Profile, ...]) -> tuple[Pr
     values = *graph.inputs, *(value for node in graph for value in node.outputs)
     voxels = {tuple(math.prod(shape[2:]) for shape in corners(value)) for value in values} - {()}
     return tuple(
-        {name: (least, most, most) for name, (least, _, most) in profile.items()}
+        _with_largest_images(profile)
         if any(each[3 * index + 1] == 1 < each[3 * index + 2] for each in voxels)
         else profile
         for index, profile in enumerate(profiles)
     )
+
+
+def _with_largest_images(profile: Profile) -> Profile:
+    """A batch that all inputs share keeps its optimum."""
+    batches = {tuple(shape[:1] for shape in shapes) for shapes in profile.values() if shapes[0][:1] != shapes[2][:1]}
+    kept = int(
+        len(batches) == 1 and any(len(shapes[0]) > 3 and shapes[0][0] < shapes[2][0] for shapes in profile.values())
+    )
+    return {name: (least, (*usual[:kept], *most[kept:]), most) for name, (least, usual, most) in profile.items()}
 
 
 def _widen_short_inputs(graph: ir.Graph) -> None:
