@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     works = _chosen("workload", args.work or default, WORKLOADS)
     runners = _chosen("runner", args.runner or RUNNERS, RUNNERS)
     _check(args, runners if works else [])
-    _download(works)
+    _download(works, args.quick)
     setting = _setting(args)
 
     volumes = _measure_volumes(args.volumes, setting, "compile" in runners) if args.volumes else []
@@ -77,10 +77,12 @@ def run(args: argparse.Namespace) -> None:
         write_chart(args.chart, results, report.environment(setting).get("gpu", "CPU"))
 
 
-def _download(works: list[str]) -> None:
+def _download(works: list[str], quick: bool) -> None:
     from monai_trt.bench.trained import CHECKPOINTS
 
     for name in filter(CHECKPOINTS.__contains__, works):
+        if quick:
+            raise CommandError(f"{name} has only its full size. Leave out --quick")
         if not importlib.util.find_spec("safetensors"):
             raise CommandError(f"{name} needs safetensors. Run `pip install safetensors`")
         try:
@@ -157,7 +159,7 @@ def _measure_waiting(args: argparse.Namespace) -> None:
     first = _chosen(
         "workload", usual if args.first_calls == [] else args.first_calls or (), [*WORKLOADS, waiting.VOLUME]
     )
-    _download(first)
+    _download(first, args.quick)
     sized = _chosen("workload", waiting.LENGTHS if args.sizes == [] else args.sizes or (), waiting.LENGTHS)
     setting = _setting(args)
     if first_calls := [waiting.measure_first_call(name, setting) for name in first]:

@@ -95,7 +95,7 @@ class _Job:
         logger.info("Scans to segment on %s: %d", device_name(self._model.device), len(self._tasks))
         reasons = Counter(item.reason.partition(".")[0] for item in self._search.left_out)
         for reason, count in reasons.items():
-            logger.info("Left out (%d): %s", count, self._hidden(reason))
+            logger.info("Left out %d, which the report lists: %s", count, self._hidden(reason))
 
     def run(self, world: World, started: float) -> dict[str, Any] | None:
         seconds, indices = {"load": time.perf_counter() - started}, world.share(range(len(self._tasks)))

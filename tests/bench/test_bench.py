@@ -56,6 +56,7 @@ def test_each_workload_computes_something(name):
     ("flags", "message"),
     [
         ("--work unet-65", "'unet-64'"),
+        ("--quick --work vit-l-trained", "--quick"),
         ("--chart out.txt", ".svg"),
         ("--chart out.svg --runner plain", "eager"),
         ("--profile --runner plain", "monai_trt"),
