@@ -15,6 +15,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 from monai_trt.graph.editing import Editor
 from monai_trt.graph.matching import constant, is_a, is_marked, shape_of
 from monai_trt.graph.naming import origin_of
+from monai_trt.graph.residuals import NORMS, is_in_stream, late_sums
 
 FLOAT = ir.DataType.FLOAT
 LOW = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -127,6 +128,7 @@ class _Lowering:
         self.casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
         # Values made from weights alone take the type of whatever they meet, if they are within its range.
         self.adaptable: dict[ir.Value, _Fit] = {}
+        self.late_sums = set() if self.low == FLOAT else late_sums(graph)
 
     def run(self) -> None:
         wanted = [value.dtype for value in self.graph.outputs]
@@ -150,14 +152,16 @@ class _Lowering:
         activations = [value for value in floats.values() if not self._is_constant(value)]
         fits = {index: self._fit(value) for index, value in floats.items() if self._is_constant(value)}
         in_range = all(not fit or (fit == _Fit.TINY and _is_an_offset(node, index)) for index, fit in fits.items())
-        follows = node.op_type in _FOLLOWERS and all(value.dtype == self.low for value in activations)
+        is_late = node in self.late_sums
+        follows = not is_late and node.op_type in _FOLLOWERS and all(value.dtype == self.low for value in activations)
         unbuildable = _is_unbuildable(node, self.low) and not is_marked(node)
         is_matmul = node.op_type in _MATMUL_OR_CONV and not unbuildable and origin_of(node) not in self.precision.kept
         dtype = self.low if activations and in_range and (follows or is_matmul) else FLOAT
         widened = dtype == self.low and origin_of(node) in self.precision.widened
         for index, value in floats.items():
             node.replace_input_with(index, self._cast(value, FLOAT if widened else dtype, node))
-        if widened or self._adds_a_layer_scale(node, activations):
+        leaves_a_stream = is_a(node, *NORMS) and is_in_stream(node.inputs[0], self.late_sums)
+        if widened or leaves_a_stream or (not is_late and self._adds_a_layer_scale(node, activations)):
             return self._narrow_result(node)
         for output in node.outputs:
             if floats and output.dtype in _TORCH:

@@ -94,26 +94,32 @@ def for_each_channel(node: ir.Node | None, op_type: str, axis: int = -1) -> tupl
 
 
 def sums_giving(result: ir.Value, axis: int = -1) -> Iterator[ScaledSum]:
-    """Yields each way to read a value as a scaled sum of two of its own shape and type. `axis` has the channels."""
+    """Yields each way to read a value as a scaled sum of two of its own shape. `axis` has the channels.
+
+    The term is in half precision, and the addend has the type of the term or of the result.
+    """
     node = result.producer()
     if node and is_a(node, "Cast") and node.inputs[0] and node.inputs[0].dtype == ir.DataType.FLOAT:
         node = private_producer(node.inputs[0])  # a scale such as 1e-6 is applied in fp32
     if node is None or not is_a(node, "Add") or not corners(result):
         return
-    for first, second in permutations(filter(None, node.inputs)):
-        scaled = for_each_channel(private_producer(first), "Mul", axis)
-        term, scale = scaled or (first, np.ones(corners(result)[1][axis], np.float32))
-        operands = before_widening(term), before_widening(second)
-        if all(
-            (each.dtype, corners(each), constant(each)) == (result.dtype, corners(result), None) for each in operands
-        ):
-            yield ScaledSum(operands[0], scale, operands[1], result)
+
+    def scaled(value: ir.Value) -> tuple[ir.Value, np.ndarray] | None:
+        return for_each_channel(private_producer(before_widening(value)), "Mul", axis) if only_reader(value) else None
+
+    for first, second in sorted(permutations(filter(None, node.inputs)), key=lambda pair: not scaled(pair[0])):
+        term, scale = scaled(first) or (first, np.ones(corners(result)[1][axis], np.float32))
+        term, addend = before_widening(term), before_widening(second)
+        are_alike = all((corners(each), constant(each)) == (corners(result), None) for each in (term, addend))
+        has_types = result.dtype in (term.dtype, ir.DataType.FLOAT) and addend.dtype in (term.dtype, result.dtype)
+        if are_alike and has_types and term.dtype in HALVES:
+            yield ScaledSum(term, scale, addend, result)
 
 
 def sum_of(term: ir.Value, axis: int = -1) -> ScaledSum | None:
-    """Returns the scaled sum that alone reads a value."""
+    """Returns the scaled sum of its own type that alone reads a value."""
     value = term
     while (reader := only_reader(value)) and is_a(reader, "Cast", "Mul"):
         value = reader.outputs[0]
     sums = sums_giving(after_narrowing(reader.outputs[0]), axis) if reader and is_a(reader, "Add") else ()
-    return next((each for each in sums if each.term is term), None)
+    return next((each for each in sums if each.term is term and each.result.dtype == term.dtype), None)

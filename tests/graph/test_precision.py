@@ -9,7 +9,7 @@ import torch
 from monai_trt.builder.agreement import relative_error
 from monai_trt.graph.precision import widen_marked
 from tests.graphs import export
-from tests.helpers import Net, rand
+from tests.helpers import DEVICE, Net, rand
 from tests.networks import NETWORKS
 
 
@@ -80,3 +80,24 @@ def test_a_tiny_epsilon_is_kept(epsilon):
     model = Net(lambda self, x: (self.linear(x) * 0 + self.epsilon).log())
     model.register_buffer("epsilon", epsilon)
     assert error_in_fp16(model.to(rand().device), {"x": rand()})[1] < 1e-6
+
+
+class DeepStream(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.norm, self.step = torch.nn.Linear(4, 64), torch.nn.LayerNorm(64), torch.nn.Linear(64, 64)
+
+    def forward(self, x):
+        x = self.stem(x)
+        for _ in range(60):
+            x = x + self.step(self.norm(x)) / 100
+        return self.norm(x)
+
+
+def test_a_deep_residual_stream_is_not_rounded_at_each_sum():
+    model, inputs = DeepStream().to(DEVICE).eval(), {"x": rand(64, 4)}
+    graph, error = error_in_fp16(model, inputs)
+    assert input_types(graph, "Gemm") == {ir.DataType.FLOAT16}
+    norms = [node.inputs[0].dtype for node in graph.model.graph if node.op_type == "LayerNormalization"]
+    assert norms == [ir.DataType.FLOAT16] * 13 + [ir.DataType.FLOAT] * 48
+    assert error < 1e-3

@@ -104,7 +104,7 @@ def test_only_attention_and_the_ends_are_left_to_tensorrt(monkeypatch, name, win
         assert (steps.count("sum_and_norm"), steps.count("epilogue")) == (4, 2)
 
 
-@pytest.mark.parametrize("name", ["ViT", "grids"])
+@pytest.mark.parametrize("name", ["ViT", "grids", "deep"])
 def test_the_rest_builds(monkeypatch, name):
     lift_limits(monkeypatch)
     graph = exported(name)[1]

@@ -58,6 +58,7 @@ def test_a_norm(seed, width):
         *[("ViT", "linear"), ("MONAI", "cublas"), ("ConvNeXt", "linear"), ("layer scale", "cublas")],
         *[
             ("grids", "linear"),
+            ("deep", "cublas"),
             ("ViT", "pipelined"),
             ("gated", "pipelined"),
             ("gated", "cublas"),

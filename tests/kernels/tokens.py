@@ -172,6 +172,11 @@ NETWORKS = {
     "layer scale": (lambda: convnext((16,), (2,), scale=1e-6), (2, 3, 32, 32), (3, 4)),
     "grids": (Grids, (2, 8, 5, 16), (1, 4)),
     "untaken": (Untaken, (2, 16, 16), (0, 7)),
+    "deep": (
+        lambda: nn.Sequential(nn.Linear(24, 16), *(VitBlock(16, 2, 24) for _ in range(7)), layer_norm(16)),
+        (2, 5, 24),
+        (15, 29),
+    ),
     "gated": (Gated, (2, 19, 24), (2, 5)),
     "activations": (activations, (2, 24), (1, 9)),
 }
@@ -254,7 +259,11 @@ def assert_norm_computes(width, adds, centres, run, dtype=ir.DataType.FLOAT16):
     x[0], other[0] = (x[0] + 200).to(DTYPES[dtype]), (other[0] + 200).to(DTYPES[dtype])
     norm = norms.LayerNorm(source, result, gamma.numpy(force=True), beta.numpy(force=True), 1e-3, centres)
     if adds:
-        node = kernel_node(norms.kernel(norm, scale.numpy(force=True)), [source, addend], [result, total])
+        node = kernel_node(
+            norms.kernel(norm, ScaledSum(source, scale.numpy(force=True), addend, total)),
+            [source, addend],
+            [result, total],
+        )
         actual, summed = run(node, x, other)
         _assert_rounded(summed, x * scale + other, dtype)
         x = summed.double()

@@ -7,17 +7,25 @@ import numpy as np
 import onnx_ir as ir
 
 from monai_trt.graph.matching import constant, is_a, readers_past_casts, shape_of
+from monai_trt.graph.sizes import corners
 from monai_trt.kernels import triton_compiler
 from monai_trt.kernels.nodes import HALVES, MOST_VOXELS, Kernel, add_kernel, editor_at
 from monai_trt.kernels.sizing import Launch, Shapes, Sizing, require
-from monai_trt.kernels.tokens import after_narrowing, are_tokens, before_widening, is_from_a_kernel, sums_giving
+from monai_trt.kernels.tokens import (
+    ScaledSum,
+    after_narrowing,
+    are_tokens,
+    before_widening,
+    is_from_a_kernel,
+    sums_giving,
+)
 
 _TILE, _WIDEST = 4096, 8192  # values of a program, and of a token
 
 
 @dataclass(frozen=True)
 class LayerNorm:
-    """A norm over the channels of each token."""
+    """A norm over the channels of each token. Its source has the result's type, or is in fp32."""
 
     source: ir.Value
     result: ir.Value
@@ -49,8 +57,9 @@ def layer_norm_of(node: ir.Node) -> LayerNorm | None:
     source, result = before_widening(node.inputs[0]), after_narrowing(node.outputs[0])
     shape, given = shape_of(source), [constant(value) for value in node.inputs[1:] if value]
     fits = (
-        are_tokens(source)
-        and result.dtype == source.dtype
+        are_tokens(result)
+        and source.dtype in (result.dtype, ir.DataType.FLOAT)
+        and (corners(source), constant(source)) == (corners(result), None)
         and shape[-1] <= _WIDEST
         and node.attributes.get_int("axis", -1) in (-1, len(shape) - 1)
         and all(tensor is not None and tensor.shape.numpy() == (shape[-1],) for tensor in given)
@@ -68,14 +77,17 @@ def has_a_norm(value: ir.Value) -> bool:
     return any(norm and norm.source is value for norm in map(layer_norm_of, readers_past_casts(value)))
 
 
-def kernel(norm: LayerNorm, scale: np.ndarray | None = None) -> Kernel:
-    """Returns the norm's kernel. With the scale of a sum, it takes a term and an addend, and also gives that sum."""
-    width, half = len(norm.scale), f"*{HALVES[norm.source.dtype]}"
+def kernel(norm: LayerNorm, total: ScaledSum | None = None) -> Kernel:
+    """Returns the norm's kernel. With the sum before it, it takes a term and an addend, and also gives that sum."""
+    width, scale = len(norm.scale), total.scale if total else None
     columns = max(1 << (width - 1).bit_length(), 128)
     sizing = OverTokens(width, max(_TILE // columns, 1), 4 if columns <= _TILE else 8)
-    function = "layer_norm" if scale is None else "sum_and_norm"
-    tensors = ["source", "result"] if scale is None else ["source", "addend", "result", "total"]
-    arguments = dict.fromkeys(tensors, half) | {"weights": "*fp32", "epsilon": "fp32"}
+    function, tensors = "layer_norm", {"source": norm.source, "result": norm.result}
+    if total:
+        function = "sum_and_norm"
+        tensors = {"source": total.term, "addend": total.addend, "result": norm.result, "total": norm.source}
+    arguments = {name: f"*{HALVES.get(value.dtype, 'fp32')}" for name, value in tensors.items()}
+    arguments |= {"weights": "*fp32", "epsilon": "fp32"}
     constants = {"rows": sizing.rows, "columns": columns, "centres": norm.centres}
     code = triton_compiler.compiled("layer_norm", function, arguments, ("tokens", "width"), constants, sizing.warps, 1)
     rows = [row.astype(np.float32) for row in (norm.scale, norm.bias, scale) if row is not None]
@@ -83,15 +95,23 @@ def kernel(norm: LayerNorm, scale: np.ndarray | None = None) -> Kernel:
     return Kernel(function, sizing, code, weights, (norm.epsilon,), channels_last=False)
 
 
+def wide_sum(norm: LayerNorm) -> ScaledSum | None:
+    """Returns the sum in fp32 that gives a norm's source, which no linear layer takes in."""
+    return next(sums_giving(norm.source), None) if norm.source.dtype == ir.DataType.FLOAT else None
+
+
 def put(norm: LayerNorm) -> None:
-    """Replaces the norm, with the sum before it if kernels give both its operands. Else the backend fuses that."""
-    sums = (each for each in sums_giving(norm.source) if is_from_a_kernel(each.term) and is_from_a_kernel(each.addend))
-    total = next(sums, None)
+    """Replaces the norm, with the sum before it, unless the backend can fuse that with one of its operands."""
+    total = next(filter(_follows_kernels, sums_giving(norm.source)), None)
     edit = editor_at(norm.source if total else norm.result)
-    results = [edit.value(norm.source.dtype, shape_of(norm.source)) for _ in range(2 if total else 1)]
+    results = [
+        edit.value(each.dtype, shape_of(norm.source)) for each in (norm.result, norm.source)[: 2 if total else 1]
+    ]
+    add_kernel(edit, kernel(norm, total), [total.term, total.addend] if total else [norm.source], results)
     if total:
-        add_kernel(edit, kernel(norm, total.scale), [total.term, total.addend], results)
         editor_at(norm.result).replace_with(results[0])
-    else:
-        add_kernel(edit, kernel(norm), [norm.source], results)
     edit.replace_with(results[-1])
+
+
+def _follows_kernels(total: ScaledSum) -> bool:
+    return is_from_a_kernel(total.term) and (total.result.dtype == ir.DataType.FLOAT or is_from_a_kernel(total.addend))

@@ -14,7 +14,7 @@ from monai_trt.graph.strides import RESHAPES, VIEWS
 from monai_trt.kernels.attention.ways import FUNCTIONS
 from monai_trt.kernels.choice import CUT, ENGINE, LayerTimer, report
 from monai_trt.kernels.layer_norm import matcher as layer_norm
-from monai_trt.kernels.layer_norm.matcher import LayerNorm, layer_norm_of
+from monai_trt.kernels.layer_norm.matcher import LayerNorm, layer_norm_of, wide_sum
 from monai_trt.kernels.linear import matcher as linear
 from monai_trt.kernels.linear import settings
 from monai_trt.kernels.linear.layer import Linear, linear_of
@@ -62,7 +62,7 @@ def _groups(graph: ir.Graph) -> list[Group]:
     groups: list[tuple[set[ir.Value], Group]] = []
     for node, layer in layers.items():
         if node not in partners:
-            values, members = {*map(origin, _operands(layer)), layer.result}, {node: layer}
+            values, members = {*map(origin, _operands(layer)), *_results(layer)}, {node: layer}
             for joined in [each for each in groups if not values.isdisjoint(each[0])]:
                 groups.remove(joined)
                 values, members = values | joined[0], joined[1] | members
@@ -71,12 +71,18 @@ def _groups(graph: ir.Graph) -> list[Group]:
 
 
 def _operands(layer: Linear | LayerNorm) -> list[ir.Value]:
-    return [layer.source, layer.sum.addend] if isinstance(layer, Linear) and layer.sum else [layer.source]
+    if isinstance(layer, Linear):
+        return [layer.source, layer.sum.addend] if layer.sum else [layer.source]
+    return [total.term, total.addend] if (total := wide_sum(layer)) else [layer.source]
+
+
+def _results(layer: Linear | LayerNorm) -> list[ir.Value]:
+    return [layer.result, layer.source] if isinstance(layer, LayerNorm) and wide_sum(layer) else [layer.result]
 
 
 def _given(group: Group) -> set[ir.Value]:
     operands = {origin(value) for layer in group.values() for value in _operands(layer)}
-    return operands - {layer.result for layer in group.values()}
+    return operands - {value for layer in group.values() for value in _results(layer)}
 
 
 def _is_attention(node: ir.Node | None) -> bool:
