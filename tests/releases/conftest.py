@@ -1,5 +1,19 @@
+import shutil
+
 import pytest
 import torch
+
+
+@pytest.fixture
+def stored(request):
+    """The pickle of the release that the test's module names as STORED."""
+    return torch.load(request.module.STORED / "hooked.pt", weights_only=False)
+
+
+@pytest.fixture
+def folder(request, tmp_path):
+    """A copy of that release's files."""
+    return shutil.copytree(request.module.STORED, tmp_path / "stored")
 
 
 @pytest.fixture

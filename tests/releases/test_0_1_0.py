@@ -11,7 +11,6 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
-import pytest
 import torch
 
 from monai_trt import Status, trt_compile, uncompile
@@ -22,11 +21,6 @@ from tests.maisi import tiny
 
 STORED = Path(__file__).with_name("0.1.0")
 SETTINGS = {"size": (32, 32, 32), "steps": 2}
-
-
-@pytest.fixture
-def stored():
-    return torch.load(STORED / "hooked.pt", weights_only=False)
 
 
 def contents(folder):

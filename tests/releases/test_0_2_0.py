@@ -8,7 +8,6 @@ balls/      monai-trt predict . --input scans --output out --eager, which mirror
 """
 
 import json
-import shutil
 from pathlib import Path
 
 import nibabel as nib
@@ -27,13 +26,7 @@ STORED = Path(__file__).with_name("0.2.0")
 SETTINGS = {"size": (32, 32, 32), "steps": 2, "seamless": True, "augment": True, "dtype": "int16"}
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return shutil.copytree(STORED, tmp_path / "stored")
-
-
-def test_a_pickled_model_keeps_its_hook_options_and_status():
-    stored = torch.load(STORED / "hooked.pt", weights_only=False)
+def test_a_pickled_model_keeps_its_hook_options_and_status(stored):
     with torch.no_grad():
         assert_same((model := stored["model"])(stored["input"]), stored["result"], 1e-5)
     assert (record(model).engine_calls, record(model).precision) == (1, "fp32")

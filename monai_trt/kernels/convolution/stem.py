@@ -70,7 +70,8 @@ def variants(fusion: Fusion, sizes: Sizes) -> Iterator[Stem]:
         and not (geometry.is_depthwise or any(geometry.lead) or geometry.has_huge_source or geometry.has_huge_result)
         and not (fusion.before or fusion.second_inputs)
     )
-    widths = (-(-geometry.outputs // -(-geometry.outputs // most) // 16) * 16 for most in _WIDEST)
+    tile_counts = (math.ceil(geometry.outputs / most) for most in _WIDEST)
+    widths = (16 * math.ceil(geometry.outputs / (16 * count)) for count in tile_counts)
     for columns in dict.fromkeys(widths) if fits else ():
         variant = Stem(fusion, columns, False, 4 if geometry.kernel[0] > 1 else 1)
         if variant.shared_bytes <= _SHARED_BYTES:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from monai_trt.graph.matching import constant, is_a, readers_past_casts, shape_of
+from monai_trt.graph.residuals import NORMS
 from monai_trt.graph.sizes import corners
 from monai_trt.kernels import triton_compiler
 from monai_trt.kernels.nodes import HALVES, MOST_VOXELS, Kernel, add_kernel, editor_at
@@ -52,7 +53,7 @@ class OverTokens(Sizing):
 
 def layer_norm_of(node: ir.Node) -> LayerNorm | None:
     """Returns a node's norm, or None unless it is over the last axis of tokens, and has constant weights."""
-    if not is_a(node, "LayerNormalization", "RMSNormalization") or node.inputs[0] is None:
+    if not is_a(node, *NORMS) or node.inputs[0] is None:
         return None
     source, result = before_widening(node.inputs[0]), after_narrowing(node.outputs[0])
     shape, given = shape_of(source), [constant(value) for value in node.inputs[1:] if value]

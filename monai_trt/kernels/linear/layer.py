@@ -106,12 +106,15 @@ class Linear:
         matrix, bias = (np.stack(each, -1) for each in zip(*self.products, strict=True))
         return Product(matrix.reshape(len(matrix), -1), bias.ravel())
 
-    def padded(self, depth: int, columns: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns the sum's scale and the bias in fp32, and the interleaved matrix, with zeros that fill the tiles."""
-        (matrix, bias), width = self.interleaved(), self.columns + -self.columns % columns
-        vectors = self.sum.scale if self.sum else np.ones(0), bias
-        scale, bias = (np.pad(each.astype(np.float32), (0, width - len(each))) for each in vectors)
-        return scale, bias, np.pad(matrix, [(0, -self.inputs % depth), (0, width - self.columns)])
+    def padded(self, depth: int, columns: int) -> Product:
+        """Returns the interleaved product, with its bias in fp32 and zeros that fill the tiles."""
+        (matrix, bias), spare = self.interleaved(), (0, -self.columns % columns)
+        return Product(np.pad(matrix, [(0, -self.inputs % depth), spare]), np.pad(bias.astype(np.float32), spare))
+
+    def padded_scale(self, columns: int) -> np.ndarray:
+        """Returns the sum's scale in fp32, with zeros up to the length of the padded bias."""
+        scale, width = self.sum.scale if self.sum else np.ones(0), self.columns + -self.columns % columns
+        return np.pad(scale.astype(np.float32), (0, width - len(scale)))
 
 
 def tokens_and_result(shapes: Shapes, inputs: int, outputs: int) -> tuple[int, Shape]:

@@ -47,7 +47,7 @@ class Pipelined(Sizing):
 
     def _packed(self, layer: Linear) -> bytes:
         """The columns are so ordered that a thread gets 8 side by side out of each 32."""
-        scale, bias, matrix = layer.padded(_DEPTH, self.columns)
+        scale, (matrix, bias) = layer.padded_scale(self.columns), layer.padded(_DEPTH, self.columns)
         tiled = matrix.reshape(-1, _DEPTH // 8, 8, self.column_tiles, self.columns // 32, 4, 4, 2)
         return scale.tobytes() + bias.tobytes() + bytes_in_order(tiled.transpose(3, 0, 1, 4, 6, 5, 7, 2))
 

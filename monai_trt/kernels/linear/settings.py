@@ -90,8 +90,9 @@ def operator(layer: Linear) -> Operator:
 
 
 def _packed(layer: Linear, columns: int, depth: int) -> bytes:
-    scale, bias, matrix = layer.padded(depth or 1, columns)
+    scale = layer.padded_scale(columns)
     if not depth:
         return scale.tobytes()
+    matrix, bias = layer.padded(depth, columns)
     tiled = matrix.reshape(-1, depth, len(bias) // columns, columns).transpose(2, 0, 3, 1)
     return scale.tobytes() + bias.tobytes() + bytes_in_order(tiled)

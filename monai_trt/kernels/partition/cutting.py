@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from monai_trt.graph.matching import is_a, readers_past_casts
 from monai_trt.graph.partition import Part, partition
+from monai_trt.graph.residuals import NORMS
 from monai_trt.kernels.conversion.matcher import conversions
 from monai_trt.kernels.nodes import can_be_channels_last, has_channels_last, kernel_of
 from monai_trt.kernels.partition.layout import channels_last, is_channels_last, is_plain, plain
@@ -43,7 +44,7 @@ def _hand_over(graph: ir.Graph, value: ir.Value, later: list[ir.Node]) -> ir.Val
 def _are_tokens(value: ir.Value) -> bool:
     """A grid of tokens is no image: its channels are last already. As one, each norm would read it with a stride."""
     readers = readers_past_casts(value)
-    return is_plain(value) or any(is_a(node, "LayerNormalization", "RMSNormalization", "MatMul") for node in readers)
+    return is_plain(value) or any(is_a(node, *NORMS, "MatMul") for node in readers)
 
 
 def _lay_out_operands(graph: ir.Graph) -> None:

@@ -102,8 +102,9 @@ def _is_worth_timing(group: Group) -> bool:
     Norms alone must follow a kernel, and be large or all of an engine.
     """
     if linears := [layer for layer in group.values() if isinstance(layer, Linear)]:
-        others = {value for value in _given(group) if not _is_attention(value.producer())}
-        is_beside_attention = others != _given(group) or any(_is_attended(layer.result) for layer in linears)
+        given = _given(group)
+        others = {value for value in given if not _is_attention(value.producer())}
+        is_beside_attention = others != given or any(_is_attended(layer.result) for layer in linears)
         is_between = is_beside_attention and bool(others) and all(map(is_from_a_kernel, others))
         return is_between or any(map(_is_large, linears))
     return all(
