@@ -58,9 +58,9 @@ class MeteredSampler(Sampler):
         return volume
 
     def warm_sample(self) -> tuple[Volume, Usage]:
-        """Samples twice, since the first fills the allocators, and returns the second. It empties `usages`."""
-        self.sample()
-        volume, usage = self.sample(), self.usages[-1]
+        """Samples seeds 0 and 1, since the first fills the allocators, and returns the second. It empties `usages`."""
+        self.sample(0)
+        volume, usage = self.sample(1), self.usages[-1]
         self.usages = []
         if any(record.fallback_calls or not record.engine_calls for record in status(self.networks)):
             raise RuntimeError(f"not all networks ran in engines: {status(self.networks)}")

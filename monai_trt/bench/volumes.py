@@ -160,7 +160,7 @@ def _measure(result: VolumeResult, run: dict[str, Any], samples: int) -> Generat
 def _measure_eager(result: VolumeResult, run: dict[str, Any]) -> np.ndarray:
     sampler = MeteredSampler(**run, eager=True)
     warm_up(sampler)
-    image = sampler.sample().image
+    image = sampler.sample(1).image
     (result.eager,) = sampler.usages
     return image
 

@@ -1,8 +1,8 @@
 """Lowers an fp32 graph to fp16 or bf16. Strongly typed TensorRT runs each node in the types that the graph gives.
 
 Matmuls, convolutions and attention run in the low precision. Elementwise nodes, norms and data movement stay low
-while all their activations are. Everything else, and all that comes before the first matmul, stays fp32:
-so does a diffusion model's timestep sinusoid.
+while all their activations are, and sums that lead only to convolutions while any is. Everything else, and all that
+comes before the first matmul, stays fp32: so does a diffusion model's timestep sinusoid.
 """
 
 from dataclasses import dataclass
@@ -121,6 +121,20 @@ def _is_an_offset(node: ir.Node, index: int) -> bool:
     return is_a(node, "Concat") or (index == 2 and node.op_type in _BIASED)
 
 
+def _feeding_convolutions(graph: ir.Graph, kept: frozenset[str]) -> set[ir.Node]:
+    """The sums, joins and activations that lead only to convolutions, which would narrow their results anyway.
+
+    A sum with the model's input, as in VNet, would otherwise keep every image that it reaches in fp32.
+    """
+    found: set[ir.Node] = set()
+    for node in reversed(graph):
+        if is_a(node, "Add", "Concat", "Elu", "LeakyRelu", "PRelu", "Relu") and not node.outputs[0].is_graph_output():
+            others = [reader for reader in node.successors() if reader not in found]
+            if all(is_a(each, "Conv", "ConvTranspose") and origin_of(each) not in kept for each in others):
+                found.add(node)
+    return found
+
+
 class _Lowering:
     def __init__(self, graph: ir.Graph, precision: Precision) -> None:
         self.graph, self.precision, self.low = graph, precision, LOW.get(precision.name, FLOAT)
@@ -129,6 +143,7 @@ class _Lowering:
         # Values made from weights alone take the type of whatever they meet, if they are within its range.
         self.adaptable: dict[ir.Value, _Fit] = {}
         self.late_sums = set() if self.low == FLOAT else late_sums(graph)
+        self.narrowed_later = _feeding_convolutions(graph, precision.kept)
 
     def run(self) -> None:
         wanted = [value.dtype for value in self.graph.outputs]
@@ -153,7 +168,8 @@ class _Lowering:
         fits = {index: self._fit(value) for index, value in floats.items() if self._is_constant(value)}
         in_range = all(not fit or (fit == _Fit.TINY and _is_an_offset(node, index)) for index, fit in fits.items())
         is_late = node in self.late_sums
-        follows = not is_late and node.op_type in _FOLLOWERS and all(value.dtype == self.low for value in activations)
+        are_low = (any if node in self.narrowed_later else all)(value.dtype == self.low for value in activations)
+        follows = not is_late and node.op_type in _FOLLOWERS and are_low
         unbuildable = _is_unbuildable(node, self.low) and not is_marked(node)
         is_matmul = node.op_type in _MATMUL_OR_CONV and not unbuildable and origin_of(node) not in self.precision.kept
         dtype = self.low if activations and in_range and (follows or is_matmul) else FLOAT

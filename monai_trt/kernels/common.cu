@@ -47,6 +47,8 @@ __device__ inline float smooth(float x, float first, float third, float fifth) {
 __device__ inline float gelu(float x, float) { return smooth(x, 0.797507884f, 0.0370056460f, -0.000351516788f); }
 __device__ inline float silu(float x, float) { return tanh_gated(x, x / 2); }
 
+__device__ inline void prefetch(const float* line) { asm volatile("prefetch.global.L1 [%0];" ::"l"(line)); }
+
 // From Hopper on, a kernel is launched while the one before it still runs. It must call this before it touches any
 // global memory but its weights.
 __device__ inline void await_previous_kernel() {

@@ -23,6 +23,12 @@ __device__ inline void await_products() {
 // Shows this thread's stores into shared memory to the tensor cores and the copy engine.
 __device__ inline void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// 2 ** x
+__device__ inline float exponential(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Buffers in shared memory that one side fills and the other frees, each in turn. Each has two barriers of 8 bytes.
 template <int SIZE>
 struct Ring {

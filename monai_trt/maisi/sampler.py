@@ -36,7 +36,7 @@ from monai_trt.maisi.networks import Networks, checkpoint_names
 from monai_trt.maisi.networks.download import download
 from monai_trt.maisi.values import integer
 from monai_trt.process.side_by_side import import_tracers, side_by_side
-from monai_trt.runs.distributed import own_device
+from monai_trt.runs.distributed import World, own_device
 from monai_trt.runs.timing import StageTimer
 
 logger = logging.getLogger(__name__)
@@ -74,13 +74,14 @@ class Sampler:
         self._scheduler = instantiate(self.job.definition, "noise_scheduler")
         self._context: _MaskContext | None = None
         self._slabs: dict[tuple[int, ...], Slabs] = {}  # chosen once for each size, since others need other engines
+        self._next_noise: dict[int, Noise] = {}  # of the seed that is likely next
 
     def sample(self, seed: int = 0) -> Volume:
         """Generates the seed's volume. The same seed gives the same volume."""
         seed = integer("--seed", seed)
         check_range("--seed", seed, 0, LAST_SEED)
         self.check([seed])
-        noise, timer = Noise(seed, self.device), StageTimer(self.device)
+        noise, timer = self._next_noise.pop(seed, None) or Noise(seed, self.device), StageTimer(self.device)
         with self._running():
             mask, warnings = self._mask(seed, noise, timer)
             context = self._context_for(mask)
@@ -240,6 +241,8 @@ class Sampler:
         modality = self.job.modality
         with timer.timing("denoise"):
             latent = self._denoise(context, noise, self.job.steps)
+            following = noise.seed + World().size
+            self._next_noise = {following: noise.following(following)}
         with timer.timing("decode"):
             image = modality.intensities(self._decode(latent, context.mask.size))
             if context.labels is None:

@@ -82,6 +82,18 @@ def test_a_tiny_epsilon_is_kept(epsilon):
     assert error_in_fp16(model.to(rand().device), {"x": rand()})[1] < 1e-6
 
 
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_a_sum_with_the_input_is_narrow_if_only_convolutions_read_it(is_returned):
+    def forward(self, x):
+        total = (self.first(x) + x).relu()
+        return self.second(torch.cat([total, self.first(total)], 1)) + (total if is_returned else 1)
+
+    model = Net(forward)
+    model.first, model.second = torch.nn.Conv2d(2, 2, 1), torch.nn.Conv2d(4, 2, 1)
+    graph, error = error_in_fp16(model.to(DEVICE), {"x": rand(2, 2, 5, 5)})
+    assert input_types(graph, "Relu") == {ir.DataType.FLOAT if is_returned else ir.DataType.FLOAT16} and error < 2e-3
+
+
 class DeepStream(torch.nn.Module):
     def __init__(self):
         super().__init__()

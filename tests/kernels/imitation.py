@@ -185,7 +185,7 @@ def imitate(node, *inputs):
     match node.op_type:
         case "attend":
             return [nn.functional.scaled_dot_product_attention(*inputs, scale=kernel.slopes[0] * np.log(2))]
-        case "shifted":
+        case "shifted" | "short_attention":
             result = torch.empty(launch_of(node, inputs).results[0])
             *operands, merged = heads_of(kernel.sizing.geometry, *(x.contiguous() for x in inputs), result)
             merged.copy_(nn.functional.scaled_dot_product_attention(*operands, scale=kernel.slopes[0] * np.log(2)))

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from monai_trt.kernels import gpu
 from monai_trt.kernels.attention import matcher
 from monai_trt.kernels.attention.geometry import Axis, HeadGeometry, Packing
-from monai_trt.kernels.attention.settings import HopperSettings, ShiftedSettings, Tiles
+from monai_trt.kernels.attention.settings import HopperSettings, ShiftedSettings, ShortSettings, Tiles
 from monai_trt.kernels.nodes import kernel_node
 from monai_trt.runtime.cuda.launch import kernel_names, serialised
 from tests.helpers import DEVICE, assert_same, check, needs_gpu, needs_hopper, rand, record
@@ -79,6 +79,33 @@ def test_hoppers_kernel_for_any_number_and_size_of_keys(keys, last_key):
     expected = (0.3 * query.double() @ key.double().mT).softmax(-1) @ value.double()
     assert torch.equal(result.isnan(), expected.isnan())
     assert_same(result.double().nan_to_num(), expected.nan_to_num(), 4e-3)
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    ("samples", "queries", "keys", "size", "dtype"),
+    [
+        (2, 197, 197, 64, torch.float16),
+        (150, 197, 208, 64, torch.float16),  # so many heads that a block takes all queries of one
+        (70, 300, 17, 32, torch.bfloat16),
+        (2, 1, 257, 80, torch.float16),
+        (2, 64, 320, 128, torch.float16),
+    ],
+)
+@pytest.mark.parametrize("last_key", [1, 2**10, torch.inf, torch.nan])
+def test_the_kernel_for_few_keys(samples, queries, keys, size, dtype, last_key):
+    query, (key, value) = rand(samples, 3, queries, size).to(dtype).abs(), rand(2, samples, 3, keys, size).to(dtype)
+    key[0, :, -1] = key[0, :, -1].abs() * last_key
+    given, result = [query, key, value], torch.full_like(query, 7)
+    *operands, output = (
+        ir.val(name, TYPES[dtype], ir.Shape(x.shape)) for name, x in zip("qkvr", (*given, result), strict=True)
+    )
+    axes = Axis(1, by_length=True), Axis(3), Axis(1, by_queries=True), Axis(size)
+    kernel = ShortSettings(HeadGeometry(3, size, 3, *[Packing()] * 4, axes), keys, dtype == torch.bfloat16).kernel(0.3)
+    on_the_gpu(kernel_node(kernel, operands, [output]), None, given, [result])
+    expected = (0.3 * query.double() @ key.double().mT).softmax(-1) @ value.double()
+    assert torch.equal(result.isnan(), expected.isnan())
+    assert_same(result.double().nan_to_num(), expected.nan_to_num(), torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,6 @@ from monai_trt.graph.precision import matmuls_and_convs
 from monai_trt.kernels.nodes import kernel_of
 from monai_trt.kernels.partition import with_kernels
 from monai_trt.reporting import Log
-from monai_trt.runtime.cuda import chain
 
 
 @dataclass
@@ -156,7 +155,7 @@ def test_a_variant_that_does_not_compile_costs_no_other_its_place(monkeypatch, c
 def test_a_depthwise_layer_wins_its_race_unless_kernels_are_off(hook, kernels):
     model = hook(nn.Conv3d(32, 32, 3, padding=1, groups=32), precision="fp16", kernels=kernels)
     check(model, rand(1, 32, 96, 96, 96), _tolerance=5e-3)
-    assert isinstance(model._trt_compiler.engine._step, chain.Chain) == (kernels != "none")
+    assert (len(model._trt_compiler.engine._step.steps) > 1) == (kernels != "none")
 
 
 @needs_gpu

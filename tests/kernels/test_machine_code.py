@@ -43,5 +43,5 @@ def test_no_kernel_touches_memory_before_its_wait_or_waits_for_each_product(monk
         ).stdout
         before, wait, _ = text.partition("ACQBULK")
         assert code.waits and wait and not re.search(r" (LDG|STG|UTMALDG|ATOMG|REDG)", before), function
-        if function in ("pipelined", "shifted", "streamed"):
+        if function in ("pipelined", "shifted", "short_attention", "streamed"):
             assert text.count("WARPGROUP.DEPBAR") < text.count("HGMMA"), function

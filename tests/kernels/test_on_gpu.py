@@ -185,7 +185,7 @@ def test_a_hoisted_chain_keeps_no_other_input(hook):
     model, condition = hook(Conditioned(), precision="fp16", hoist=["condition"]), rand(*VOLUME)
     for _ in range(2):
         check(model, rand(*VOLUME), condition, _tolerance=1e-2)
-    assert all(isinstance(stage._step, chain.Chain) for stage in model._trt_compiler.engine.steps)
+    assert all(len(stage._step.steps) > 1 for stage in model._trt_compiler.engine.steps)
 
 
 def test_a_gpu_that_triton_does_not_know_runs_amperes_code(hook, monkeypatch):

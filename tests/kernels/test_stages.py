@@ -70,7 +70,7 @@ def test_a_chain_shows_its_caller_the_channels_last():
 
     step = type("Step", (SimpleNamespace,), {"__hash__": lambda _: 0})(inputs="ab", outputs="cd", configure=configure)
     step.dtypes = dict.fromkeys("abcd", torch.float16)
-    plan = chain.Chain(chain.serialised(["c", "d"], [b""], ["a", "c"]), lambda _: [step])
+    plan = chain.loaded(chain.serialised(["c", "d"], [b""], ["a", "c"]), lambda _: [step])
     assert plan.configure(0, [(1, 3, 4, 5, 8), (1, 2, 3, 4, 5)], 0)[0] == [(1, 6, 8, 10, 16), (1, 2, 3, 4, 5)]
 
 

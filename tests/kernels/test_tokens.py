@@ -185,6 +185,8 @@ def test_the_fitted_gelu_is_far_closer_than_the_usual_tanh_form():
 class Recorded:
     """A step that gives a tensor like its first input, and notes its addresses."""
 
+    is_one_launch = True
+
     def __init__(self, inputs, output):
         self.inputs, self.outputs, self.dtypes = inputs, [output], dict.fromkeys([*inputs, output], torch.float16)
 
@@ -206,7 +208,7 @@ def test_a_view_shares_its_sources_memory_and_keeps_it_in_use():
         Recorded(*each) for each in ((["x"], "a"), (["a"], "b"), (["b"], "y"), (["a2", "y1"], "z"))
     )
     views = view("a", "a1", [-1, 8]), view("a1", "a2", ["0", 2, 4]), view("y", "y1", [-1])
-    steps = chain.Chain(chain.serialised(["y", "z"], []), lambda _: [first, *views[:2], second, third, views[2], last])
+    steps = chain.Chain([first, *views[:2], second, third, views[2], last], ["y", "z"])
     assert steps.configure(0, [(3, 5, 8)], 0)[0] == [(3, 5, 8), (15, 2, 4)]
     steps.layer_times([1, 2, 3], 4096, 0)
     assert last.addresses == [first.addresses[1], 2, 3] and second.addresses[0] != second.addresses[1]

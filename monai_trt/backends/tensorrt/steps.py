@@ -63,7 +63,7 @@ def build_steps(
 def load_step(data: bytes, runtime_cache: RuntimeCache, device: torch.device, each: Map = map) -> Step:
     """Loads a plan of any kind as one step. `each` maps over the steps of a chain, perhaps on threads."""
     if data.startswith(chain.MAGIC):
-        return chain.Chain(data, partial(each, lambda step: load_step(step, runtime_cache, device)))
+        return chain.loaded(data, partial(each, lambda step: load_step(step, runtime_cache, device)))
     if data.startswith(launch.VIEW_MAGIC):
         return view.ViewStep(data)
     if data.startswith(launch.OPERATOR_MAGIC):

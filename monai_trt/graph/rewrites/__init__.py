@@ -23,6 +23,7 @@ from monai_trt.graph.rewrites import (
     patch_embedding,
     single_key,
     single_slope,
+    single_token,
     transposed_convolution,
     unfused_attention,
 )
@@ -38,6 +39,7 @@ GENERAL: Rewrites = {
     "growing_joins": growing_joins.rewrite,
     "patch_embedding": patch_embedding.rewrite,
     "single_key": single_key.rewrite,
+    "single_token": single_token.rewrite,
     "joint_projection": joint_projection.rewrite,
     "single_slope": single_slope.rewrite,
     "nearest_into_convolution": nearest_into_convolution.rewrite,

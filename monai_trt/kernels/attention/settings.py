@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from monai_trt.kernels import nvrtc, triton_compiler
 from monai_trt.kernels.attention.geometry import MOST_VALUES, HeadGeometry, Packing
+from monai_trt.kernels.gpu import multiprocessors
 from monai_trt.kernels.hopper import wgmma
 from monai_trt.kernels.nodes import CHUNK, Kernel
 from monai_trt.kernels.sizing import Launch, Shapes, Sizing, Stored, require
@@ -70,6 +71,32 @@ class HopperSettings(Sizing):
         sources, sizes = ["hopper", "attention/shifted"], tuple(_sizes(self.geometry, 1, 1))
         code = nvrtc.compiled(sources, ir.DataType.FLOAT16, macros, sizes, _SHIFTED_BYTES)
         return Kernel("shifted", self, code, slopes=(scale * math.log2(math.e),), channels_last=False)
+
+
+@dataclass(frozen=True)
+class ShortSettings(Sizing):
+    """The settings of short.cu, for a fixed small number of keys with no bias."""
+
+    geometry: HeadGeometry
+    keys: int
+    is_bf16: bool
+
+    def launch(self, shapes: Shapes) -> Launch:
+        samples, queries, keys, result = self.geometry.sizes(shapes)
+        require(keys == self.keys or not samples, shapes)
+        filling = -(-3 * multiprocessors() // max(samples * self.geometry.heads, 1))
+        blocks = min(-(-queries // 64), filling), self.geometry.groups
+        return Launch(blocks, 128, _sizes(self.geometry, queries, keys), [result])
+
+    def kernel(self, scale: float) -> Kernel:
+        """Returns the kernel for scores that are multiplied by `scale`."""
+        size, keys = self.geometry.size, self.keys + -self.keys % _LEAST_SIDE
+        shared_bytes = 4 * size * (keys + 66)
+        macros = {"width": size, "keys": keys, "blocks": 3 if keys <= 224 and size <= 64 else 2}
+        products = wgmma("score", keys // 2) | wgmma("mix", size, in_registers=True, by_rows=True)
+        dtype, sizes = ir.DataType.BFLOAT16 if self.is_bf16 else ir.DataType.FLOAT16, tuple(_sizes(self.geometry, 1, 1))
+        code = nvrtc.compiled(["hopper", "attention/short"], dtype, macros | products, sizes, shared_bytes)
+        return Kernel("short_attention", self, code, slopes=(scale * math.log2(math.e),), channels_last=False)
 
 
 @dataclass(frozen=True)

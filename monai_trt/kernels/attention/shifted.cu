@@ -45,11 +45,6 @@ __device__ inline bool in_any_thread(bool holds) {
   return __shfl_sync(~0u, result, 0);  // which tells the compiler that the warp agrees
 }
 
-__device__ inline float exponential(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 // 2 ** (TOP - RANGE * depth) to within 1e-4, for a depth that is clamped to 0 and 1. NaN gives a huge power.
 constexpr float TOP = 126, RANGE = 251, ROUNDER = 0x1.8p23f;  // a sum with it has a rounded number in its lowest bits
 __device__ inline float polynomial(float depth) {

@@ -19,17 +19,19 @@ from monai_trt.kernels.attention.settings import (
     FlashSettings,
     HopperSettings,
     ShiftedSettings,
+    ShortSettings,
     Tiles,
     tile_for,
 )
 from monai_trt.kernels.nodes import CHUNK, HALVES, LARGEST_GRID, Operator, editor_at, kernel_node, suits_kernels
 
-FUNCTIONS = "attend", "shifted", "flash", "fused_attention"  # of the ways' last nodes
+FUNCTIONS = "attend", "shifted", "short_attention", "flash", "fused_attention"  # of the ways' last nodes
 LEAST_KEYS_FOR_A_SHIFT = 1024  # with fewer, copying the operands costs more than a fixed shift saves
 LEAST_FOR_POLYNOMIALS = 2**30  # scores, below which their small gain would not repay three more variants
 _SHIFTED = [Tiles(64, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(64, 128, 4, 2), Tiles(128, 64, 8, 3)]
 _WITH_POLYNOMIALS = [Tiles(64, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 3)]
 _MANY_KEYS = 512
+_SHORT_KEYS = range(17, 321)  # whose scores fit in registers
 _TYPES = HALVES | {ir.DataType.FLOAT: "fp32", ir.DataType.BOOL: "fp16"}
 
 
@@ -40,7 +42,7 @@ class Library:
     name: str
 
 
-Way = HopperSettings | ShiftedSettings | FlashSettings | Library
+Way = HopperSettings | ShortSettings | ShiftedSettings | FlashSettings | Library
 
 
 def ways(layer: Layer, on_hopper: bool) -> list[Way]:
@@ -53,7 +55,15 @@ def ways(layer: Layer, on_hopper: bool) -> list[Way]:
         if size == 32:  # the exponentials bound it, which the others have more work around
             is_huge = math.prod(layer.sizes[:3]) * layer.geometry.heads >= LEAST_FOR_POLYNOMIALS
             return [*found, *(ShiftedSettings(size, tiles, 2) for tiles in _WITH_POLYNOMIALS if is_huge)]
+    elif on_hopper and _is_short(layer):
+        short = ShortSettings(layer.geometry, _keys(layer), layer.dtype == ir.DataType.BFLOAT16)
+        return [short, _flash(layer, _tiles(layer)[0])]
     return [*found, *(_flash(layer, tiles) for tiles in _tiles(layer)), *_libraries(layer)]
+
+
+def _is_short(layer: Layer) -> bool:
+    is_plain = not (layer.attention.terms or layer.attention.is_causal)
+    return is_plain and layer.geometry.size in range(32, 129, 16) and _keys(layer) in _SHORT_KEYS
 
 
 def _can_shift(layer: Layer) -> bool:
@@ -193,7 +203,7 @@ def _as_numbers(edit: Editor, addend: Addend) -> ir.Value:
 
 def _nodes(
     layer: Layer,
-    way: HopperSettings | FlashSettings | Library,
+    way: HopperSettings | ShortSettings | FlashSettings | Library,
     given: Callable[[Source | Addend | np.ndarray], ir.Value],
     value: Callable[[ir.DataType, Sequence[Any]], ir.Value],
     result: ir.Value,
@@ -203,7 +213,7 @@ def _nodes(
         settings: dict[str, Any] = {"library": way.name, "geometry": layer.geometry.to_json()}
         settings |= {"scale": layer.scale, "is_causal": attention.is_causal}
         return [kernel_node(Operator("fused_attention", settings, channels_last=False), operands, [result])]
-    if isinstance(way, HopperSettings):
+    if isinstance(way, HopperSettings | ShortSettings):
         return [kernel_node(way.kernel(layer.scale), operands, [result])]
     nodes, products, marks = [], None, None
     if source := layer.for_distances:

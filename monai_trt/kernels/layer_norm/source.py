@@ -40,7 +40,9 @@ def sum_and_norm(
 
 @triton.jit
 def _tile(N: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    start, width = tl.program_id(0) * S.rows, N.width // 8 * 8  # which tells the compiler that rows are aligned
+    """The last tokens go first, since the kernel before has left them in the cache."""
+    start = (tl.num_programs(0) - 1 - tl.program_id(0)) * S.rows
+    width = N.width // 8 * 8  # which tells the compiler that rows are aligned
     rows, columns = tl.arange(0, S.rows)[:, None], tl.arange(0, S.columns)[None, :]
     return start.to(tl.int64) * width, rows * width + columns, (rows < N.tokens - start) & (columns < width)
 

@@ -27,8 +27,6 @@ __device__ inline int2 corner_of(int tile, const Sizes& n) {
   return {(group * GROUP + place % height) * ROWS, place / height};
 }
 
-__device__ inline void prefetch(const float* line) { asm volatile("prefetch.global.L1 [%0];" ::"l"(line)); }
-
 __device__ inline void fetch_operands(const TensorMap& source, const char* matrices, unsigned buffers,
                                       Ring<STAGES> ring, const Sizes& n) {
   for (int tile = blockIdx.x; tile < n.row_tiles * n.column_tiles; tile += gridDim.x) {

@@ -30,19 +30,23 @@ extern "C" __global__ void __launch_bounds__(1024)
     affine(const float2* __restrict__ moments, const float2* __restrict__ second, const void* image,
            float* __restrict__ scale, float* __restrict__ shift, const float* __restrict__ weights, float epsilon,
            const Sizes n) {
-  await_previous_kernel();
   __shared__ double2 partial[32];
   const int first = blockIdx.x * MEMBERS;
+  const double share = 1 / ((double)n.voxels * MEMBERS);
+  for (int row = 0; !GIVES_MEANS && row < 2 && threadIdx.x < MEMBERS; row++)
+    prefetch(weights + row * CHANNELS + first + threadIdx.x);
+  await_previous_kernel();
   double2 sums = {};
   add_group<FIRST_CHANNELS>(sums, moments, n.first_partials, first);
   add_group<CHANNELS - FIRST_CHANNELS>(sums, second, n.second_partials, first - FIRST_CHANNELS);
   sums = over_warp(sums);
   if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = sums;
   __syncthreads();
-  sums = over_warp(threadIdx.x % 32 < blockDim.x / 32 ? partial[threadIdx.x % 32] : double2{});
-  const double share = 1 / ((double)n.voxels * MEMBERS), mean = sums.x * share, variance = sums.y * share - mean * mean;
+  if (threadIdx.x >= 32) return;  // all warps together would queue for the units of fp64
+  sums = over_warp(threadIdx.x < blockDim.x / 32 ? partial[threadIdx.x] : double2{});
+  const double mean = sums.x * share, variance = sums.y * share - mean * mean;
   const double inverse = rsqrt((variance < 0 ? 0 : variance) + epsilon);  // unlike fmax, this keeps a NaN
-  for (int channel = first + threadIdx.x; channel < first + MEMBERS; channel += blockDim.x) {
+  for (int channel = first + threadIdx.x; channel < first + MEMBERS; channel += 32) {
     const float factor = GIVES_MEANS ? mean : weights[channel] * inverse;
     scale[blockIdx.z * CHANNELS + channel] = factor;
     shift[blockIdx.z * CHANNELS + channel] = GIVES_MEANS ? sums.y * share : weights[CHANNELS + channel] - mean * factor;

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
 
@@ -31,7 +32,9 @@ class Noise:
     """All that is random in one sample. It draws what NVIDIA's scripts draw from torch's generators for this seed."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self._device = device
+        self.seed, self._device = seed, device
+        self._first_shape: tuple[int, ...] | None = None  # of a latent that was drawn on the host
+        self._ahead: Future[torch.Tensor] | None = None
         self._on_host = torch.Generator().manual_seed(seed)
         self.generator = self._on_host if device.type == "cpu" else torch.Generator(device).manual_seed(seed)
 
@@ -39,7 +42,27 @@ class Noise:
         """The next random latent, with a batch of one. With `image_only` it is drawn on the device, in fp32."""
         if image_only:
             return torch.randn(1, *shape, generator=self.generator, device=self._device)
-        return torch.randn(1, *shape, generator=self._on_host).to(self._device, working_dtype(self._device))
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead.result().shape[1:] != tuple(shape):
+            ahead = None
+            self._on_host.manual_seed(self.seed)
+        self._first_shape = self._first_shape or tuple(shape)
+        return (ahead.result() if ahead else self._drawn(shape)).to(self._device)
+
+    def following(self, seed: int) -> "Noise":
+        """The noise of a later seed. A thread draws its first latent, in the shape of this one's.
+
+        A GPU would otherwise idle while the host draws, which takes a thirtieth of a volume's time.
+        """
+        noise = Noise(seed, self._device)
+        if self._first_shape and noise.generator is not noise._on_host:
+            thread = ThreadPoolExecutor(1)
+            noise._ahead = thread.submit(noise._drawn, self._first_shape)
+            thread.shutdown(wait=False)
+        return noise
+
+    def _drawn(self, shape: Sequence[int]) -> torch.Tensor:
+        return torch.randn(1, *shape, generator=self._on_host).to(working_dtype(self._device))
 
 
 def denoise(

@@ -10,13 +10,14 @@ import torch
 
 from monai_trt.options import Shape
 from monai_trt.process.locks import Lock
+from monai_trt.runtime.cuda.chain import Chain
 from monai_trt.runtime.cuda.device import has_driver_bindings, on_device
-from monai_trt.runtime.cuda.graphs.replay import NO_GRAPH, ReplayedStep
 from monai_trt.runtime.cuda.step import Step
 
 Result = TypeVar("Result")
 
 _ALIGNMENT = 256
+_NO_GRAPH = "This engine runs without a CUDA graph: it cannot be captured, or cuda-bindings is not installed."
 _lock = Lock()
 _in_callers_graphs: set[Step] = set()  # never freed, since such a graph may be replayed at any time
 
@@ -33,10 +34,8 @@ class CudaEngine:
     def __init__(
         self, step: Step, grown_cache: Callable[[], bytes | None], device: torch.device, cuda_graph: bool
     ) -> None:
-        self._cuda_graph = cuda_graph and has_driver_bindings()
-        if cuda_graph and not self._cuda_graph:
-            logging.getLogger("monai_trt").warning(NO_GRAPH)
-        self._step: Step = ReplayedStep(step) if self._cuda_graph else step
+        self._step = step if isinstance(step, Chain) else Chain([step], step.outputs)
+        self._step.copies_all = self._promises_a_graph = cuda_graph
         self._device, self._grown_cache = device, grown_cache
         with _lock:
             self._stream = _stream(device)
@@ -56,6 +55,9 @@ class CudaEngine:
 
     def __call__(self, inputs: dict[str, torch.Tensor], profile: int) -> dict[str, torch.Tensor]:
         outputs, _ = self._run(self._step.enqueue, inputs, profile)
+        if self._promises_a_graph and (self._step.has_failed_to_capture or not has_driver_bindings()):
+            self._promises_a_graph = False
+            logging.getLogger("monai_trt").warning(_NO_GRAPH)
         return dict(zip(self._step.outputs, outputs, strict=True))
 
     def layer_times(self, inputs: dict[str, torch.Tensor], profile: int) -> list[tuple[str, float]]:
@@ -96,7 +98,7 @@ class CudaEngine:
 
     def _new_scratch(self, stream: torch.cuda.Stream) -> torch.Tensor:
         """Torch pools memory by stream. In the pool of ours, no tensor of the caller's can take a graph's address."""
-        with torch.cuda.stream(stream) if self._cuda_graph else nullcontext():
+        with torch.cuda.stream(stream) if self._step.copies_all else nullcontext():
             return torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
 
     def __del__(self) -> None:

@@ -58,6 +58,8 @@ def kernel_names(plan: bytes) -> list[str]:
 class NodeStep(ABC):
     """The step of one kernel node."""
 
+    is_one_launch = True
+
     def __init__(self, kernel: dict[str, Any]) -> None:
         self._kernel, self.inputs, self.outputs = kernel, kernel["inputs"], kernel["outputs"]
         self.dtypes = {name: _DTYPES[dtype] for name, dtype in kernel["dtypes"].items()}

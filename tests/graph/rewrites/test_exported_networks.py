@@ -95,7 +95,7 @@ def test_tensorrt_builds_all_of_them_in_fp16():
     weights = {"w2": cases.random(8, 8, 2, 2, 2), "w3": cases.random(8, 8, 3, 3, 3)}
     model = cases.model_of(nodes, {"x": ["batch", 8, 2, 3, 4]}, {**weights, "s": np.float32([1, 1, 2, 2, 2])})
     names = {*GENERAL, *WITHOUT_KERNELS} - {"batch_norm", "single_key", "single_slope", "aligned_keys"}
-    names -= {"empty_padding", "growing_joins", "joint_projection", "patch_embedding"}
+    names -= {"empty_padding", "growing_joins", "joint_projection", "patch_embedding", "single_token"}
     assert all(apply_rewrites(model, names).values())
     model = lowered(model, Precision("fp16"))
     assert cases.operators(model).count("Cast") == 2  # of the input and the output: nothing between goes back to fp32

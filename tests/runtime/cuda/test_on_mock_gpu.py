@@ -62,11 +62,12 @@ class Sum:
         return True
 
 
-def engine_of(gpu, cuda_graph=False):
+def engine_of(gpu, cuda_graph=False, are_kernels=True):
     """It gives 3x + 9, and its steps. The four in the middle touch only scratch memory, and `a` outlives three."""
     steps = [Sum(gpu, *names) for names in map(str.split, ["x a", "a b", "b c", "bc d", "ad e", "e y"])]
-    plan = chain.Chain(chain.serialised(["y"], []), lambda _: steps)
-    return CudaEngine(plan, bytes, gpu, cuda_graph), steps
+    for step in steps:
+        step.is_one_launch = are_kernels
+    return CudaEngine(chain.Chain(steps, ["y"]), bytes, gpu, cuda_graph), steps
 
 
 def queue_fill(gpu, size, value):
@@ -100,7 +101,18 @@ def test_calls_run_in_order_with_the_callers_stream_and_nothing_waits(gpu, cuda_
 @with_and_without_graph
 def test_new_shapes_get_new_graphs_once_the_old_ones_have_run(gpu, cuda_graph):
     check_calls(gpu, engine_of(gpu, cuda_graph)[0], [100] * 4 + [300] * 6 + [0, 100])
-    assert gpu.replays == 4 + 2 * cuda_graph  # while the engine's second graph is put off, the chain's own serves
+    assert gpu.replays == 4
+
+
+def test_engines_at_the_edges_join_the_graph_while_their_tensors_are_small(gpu, monkeypatch):
+    monkeypatch.setattr(chain, "MOST_COPIED", 4 * 100)
+    (engine, steps), launches = engine_of(gpu, are_kernels=False), []
+    for step in steps[0], steps[-1]:
+        step.after_enqueue = lambda stream: launches.append(stream.captured is None)
+    for size, plain_calls in (100, 2), (101, 9), (50, 4):
+        check_calls(gpu, engine, [size] * 9)
+        assert sum(launches) == 2 * plain_calls
+        launches.clear()
 
 
 def test_an_input_of_another_type_layout_or_alignment_is_copied(gpu):
@@ -182,7 +194,7 @@ def test_after_a_failed_capture_the_steps_are_launched(gpu, caplog, cuda_graph, 
     if culprit == "driver":
         gpu.driver.cuGraphInstantiate = lambda *_: (2, None)
     check_calls(gpu, engine, [8] * 12)
-    assert len(attempts) == 1 + cuda_graph and all(stream.captured is None for stream in attempts)
+    assert len(attempts) == 1 and all(stream.captured is None for stream in attempts)
     assert (gpu.replays, len(warnings_in(caplog))) == (0, cuda_graph)
 
 

@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from monai_trt import trt_compile
+from monai_trt.runtime.cuda.chain import Chain
 from monai_trt.runtime.cuda.graphs import capture, exclusion
-from monai_trt.runtime.cuda.graphs.replay import Replay, ReplayedStep
-from tests.helpers import DEVICE, check, needs_gpu, rand, warnings_in
+from monai_trt.runtime.cuda.graphs.replay import Replay
+from tests.helpers import DEVICE, check, needs_gpu, rand
 
 STREAM, RECORDING, CALLERS_CAPTURE = 1, 2, 3
 
@@ -111,7 +112,7 @@ def test_a_replayed_step_touches_only_the_memory_of_its_call(events, monkeypatch
 
     monkeypatch.setattr(capture, "record", record)
     monkeypatch.setattr(capture, "copy", lambda target, source, size, stream: ctypes.memmove(target, source, size))
-    step, blocks = ReplayedStep(inner := Doubling()), torch.zeros(2, 2**13, dtype=torch.uint8)
+    step, blocks = Chain([inner := Doubling()], ["y"]), torch.zeros(2, 2**13, dtype=torch.uint8)
     for size, turns in [(700, "00001000000"), (0, "0"), (1000, "1" * 10)]:
         (shape,), needed = step.configure(0, [(size,)], STREAM)
         for block in map(int, turns):
@@ -121,14 +122,14 @@ def test_a_replayed_step_touches_only_the_memory_of_its_call(events, monkeypatch
     assert "".join(events) == "rrwrrwrr"
 
 
-def test_a_step_that_cannot_be_captured_runs_with_one_warning(events, monkeypatch, caplog):
+def test_a_step_that_cannot_be_captured_still_runs(events, monkeypatch):
     monkeypatch.setattr(Doubling, "is_capturable", lambda *_: False)
     monkeypatch.setattr(capture, "copy", lambda target, source, size, stream: ctypes.memmove(target, source, size))
-    step, x, y = ReplayedStep(Doubling()), torch.ones(1, dtype=torch.uint8), torch.zeros(2, dtype=torch.uint8)
+    step, x, y = Chain([Doubling()], ["y"]), torch.ones(1, dtype=torch.uint8), torch.zeros(2, dtype=torch.uint8)
     scratch = torch.empty(step.configure(0, [(1,)], STREAM)[1], dtype=torch.uint8)
     for _ in range(6):
         step.enqueue([x.data_ptr(), y.zero_().data_ptr()], scratch.data_ptr(), STREAM)
-    assert y.all() and len(warnings_in(caplog)) == 1
+    assert y.all() and step.has_failed_to_capture
 
 
 @pytest.fixture
@@ -247,7 +248,7 @@ def test_a_graph_leaves_tensors_alone_that_another_thread_makes_in_the_middle_of
         for _ in range(40):
             check(first, x, _tolerance=2e-2)
         engine, jobs = first._trt_compiler.engine, []
-        owner = engine if place == "_configure" else engine._step._replay._graph
+        owner = engine if place == "_configure" else engine._step._pieces[0]._graph
         with monkeypatch.context() as patch:
             patch.setattr(owner, place, paused(getattr(owner, place)))
             check(first, x, _tolerance=2e-2)
@@ -277,5 +278,5 @@ def test_another_thread_may_use_the_default_stream_while_side_streams_are_captur
     hook(model, precision="fp16", use_cuda_graph=True, build_args={"max_aux_streams": 2})
     for _ in range(8):
         check(model, *(rand(1, 8, 32, 32) for _ in model), _tolerance=1e-2)
-    assert model._trt_compiler.engine._step._step._side_streams
+    assert model._trt_compiler.engine._step.steps[0]._side_streams
     assert graphs and all(graphs) and set(sums) == {8}

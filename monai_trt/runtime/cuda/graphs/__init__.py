@@ -1,1 +1,1 @@
-"""CUDA graphs: of a whole engine if `use_cuda_graph` asks for one, and of a chain's inner steps."""
+"""CUDA graphs, of those steps of a chain that touch only its scratch memory."""
