@@ -17,6 +17,7 @@ from monai_trt.reporting import Log
 
 CUT = 6e-6  # seconds that a step of its own adds to a chain
 ENGINE = 0.2 / 10**4  # seconds. An engine adds 0.2 to the first call, which so many calls should repay
+LIBRARY_LEAD = 1.05  # that a library needs, since it takes a while to load, and overlaps no other launch
 _NEAR = 1.3  # times what the GPU's arithmetic and memory allow, which is as good as kernels get
 _NEGLIGIBLE = 12e-6  # seconds, which are not worth a second of compiling
 

@@ -5,6 +5,9 @@ __device__ inline unsigned long long matrix(unsigned start, unsigned to_terms, u
   return (start + (to_terms << 16)) | (unsigned long long)to_rows << 32;
 }
 
+// The same for rows of 128 bytes whose chunks are swizzled, as the copy engine lays them out.
+__device__ inline unsigned long long swizzled(unsigned start) { return matrix(start, 1, 64) | 1ull << 62; }
+
 // Keeps the compiler from moving its own use of the sums across a wgmma, which runs in the background.
 template <int COUNT>
 __device__ inline void pin(float (&sums)[COUNT]) {

@@ -47,6 +47,7 @@ class Kernel:
     slopes: tuple[float, ...] = ()
     channels_last: bool = True  # for its operands in fp16 or bf16
     given: tuple[bool, ...] = ()  # which of its inputs the node has. The others are null
+    may_start_early: bool = True  # if its code waits for the kernel before it
 
 
 @dataclass(frozen=True)

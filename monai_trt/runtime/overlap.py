@@ -26,6 +26,7 @@ class OverlappedChecks:
 
     def __init__(self) -> None:
         self._late = 0
+        self._ends: list[torch.cuda.Event] = []  # of the last checks and their engine, if the host waited for long
 
     def run(
         self,
@@ -38,7 +39,7 @@ class OverlappedChecks:
 
         `meanwhile` is work for the host, which runs once all is queued.
         """
-        if device.type != "cuda" or is_capturing(device) or self._late == _MOST_LATE_CALLS:
+        if device.type != "cuda" or is_capturing(device) or self._are_late():
             checked, outputs = queue_checks(), compute()
             meanwhile()
             return outputs, checked()
@@ -52,13 +53,22 @@ class OverlappedChecks:
                 meanwhile()
                 ready.synchronize()
                 started, findings = perf_counter(), checked()
-                self._late = self._late + 1 if perf_counter() - started > _LATE else 0
+                if perf_counter() - started > _LATE:
+                    self._ends = [each.record_event(torch.cuda.Event(enable_timing=True)) for each in (side, current)]
             except BaseException:
                 side.synchronize()  # it may still be reading what the caller is about to free
                 raise
             finally:
                 torch.cuda.set_stream(current)
         return outputs, findings
+
+    def _are_late(self) -> bool:
+        """A long wait does no harm if the engine ran on for longer still."""
+        ends, self._ends = self._ends, []
+        if self._late != _MOST_LATE_CALLS:
+            have_ended = bool(ends) and all(each.query() for each in ends)
+            self._late = self._late + 1 if have_ended and ends[0].elapsed_time(ends[1]) < 1000 * _LATE else 0
+        return self._late == _MOST_LATE_CALLS
 
 
 def is_capturing(device: torch.device) -> bool:

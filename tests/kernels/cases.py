@@ -60,6 +60,8 @@ class Lottery:
     def kernels(self, key, make):
         if "cudnn" in str(key):  # it gets what no kernel takes
             return 3
+        if key[0] == "cublas" and self.seed is None:
+            return 0.9e-6
         return 1e-6 if self.seed is None else 1 + random.Random(f"{self.seed}{key}").random()
 
     def backend(self, node):

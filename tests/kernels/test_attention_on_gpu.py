@@ -65,7 +65,7 @@ def test_polynomials_keep_the_range_of_the_exponential(later_keys):
 
 @needs_hopper
 @pytest.mark.parametrize("keys", [1, 64, 65, 128, 777])
-@pytest.mark.parametrize("last_key", [1, 2**10, torch.inf, torch.nan])  # the second overflows the first pass
+@pytest.mark.parametrize("last_key", [1, 8, 2**10, torch.inf, torch.nan])  # 8 needs a shift, and 2**10 a second pass
 def test_hoppers_kernel_for_any_number_and_size_of_keys(keys, last_key):
     query, (key, value) = rand(2, 3, 300, 32).half().abs(), rand(2, 2, 3, keys, 32).half()
     key[0, :, -1] = key[0, :, -1].abs() * last_key
@@ -88,8 +88,8 @@ def test_hoppers_kernel_for_any_number_and_size_of_keys(keys, last_key):
         (2, 197, 197, 64, torch.float16),
         (150, 197, 208, 64, torch.float16),  # so many heads that a block takes all queries of one
         (70, 300, 17, 32, torch.bfloat16),
-        (2, 1, 257, 80, torch.float16),
-        (2, 64, 320, 128, torch.float16),
+        (2, 1, 257, 48, torch.float16),
+        (2, 64, 320, 64, torch.float16),
     ],
 )
 @pytest.mark.parametrize("last_key", [1, 2**10, torch.inf, torch.nan])

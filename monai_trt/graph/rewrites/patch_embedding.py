@@ -8,14 +8,17 @@ import math
 import onnx_ir as ir
 
 from monai_trt.graph.editing import Editor, replace_nodes
-from monai_trt.graph.matching import dense_convolution, shape_of
+from monai_trt.graph.matching import dense_convolution, is_a, shape_of
 
 _LEAST_TAPS = 64
 
 
 def rewrite(model: ir.Model) -> int:
     """Replaces each such convolution with a matmul, if the image has fixed sizes that its patches fill."""
-    return replace_nodes(model, _replacement)
+    changed = replace_nodes(model, _replacement)
+    if changed:
+        replace_nodes(model, _without_the_image)
+    return changed
 
 
 def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
@@ -33,3 +36,20 @@ def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
     if found.bias is not None:
         tokens = edit.node("Add", [tokens, found.bias], shape)
     return edit.transpose(tokens, [0, rank + 1, *range(1, rank + 1)])
+
+
+def _without_the_image(edit: Editor, node: ir.Node) -> ir.Value | None:
+    """A transformer flattens the image and makes tokens of it again, which would move them twice."""
+    flattening = node.inputs[0].producer() if _order_of(node) == [0, 2, 1] and node.inputs[0] else None
+    image = flattening.inputs[0] if flattening and is_a(flattening, "Reshape") else None
+    first, (batch, channels, *grid) = image.producer() if image else None, shape_of(image) or [None, None]
+    if first is None or first.inputs[0] is None or _order_of(first) != [0, len(grid) + 1, *range(1, len(grid) + 1)]:
+        return None
+    is_fixed = all(isinstance(size, int) for size in (channels, *grid))
+    if is_fixed and shape_of(node.outputs[0]) == [batch, math.prod(grid), channels]:
+        return edit.reshape(first.inputs[0], [math.prod(grid), channels])
+    return None
+
+
+def _order_of(node: ir.Node) -> list[int]:
+    return list(node.attributes.get_ints("perm", [])) if is_a(node, "Transpose") else []

@@ -12,12 +12,11 @@ from monai_trt.kernels.attention.operands import shapes_of
 from monai_trt.kernels.attention.pattern import attention_at
 from monai_trt.kernels.attention.settings import ShiftedSettings
 from monai_trt.kernels.attention.ways import Library, Way, alone, put, ways
-from monai_trt.kernels.choice import CUT, ENGINE, LayerTimer
+from monai_trt.kernels.choice import CUT, ENGINE, LIBRARY_LEAD, LayerTimer
 from monai_trt.kernels.nodes import CHUNK, elements, kernel_of
 
 # Scores of a graph and of a layer, below which compiling would cost more than any number of calls gain.
 LEAST_SCORES, LEAST_OF_A_LAYER, LEAST_BETWEEN_KERNELS = 2**27, 2**23, 2**16
-_LIBRARY_LEAD = 1.05  # that a library needs, since it takes each process a while to load
 _OPSET = 23
 
 Jobs = dict[Way | None, Future[float]]  # the time of each way, and under None the backend's
@@ -115,7 +114,7 @@ def _fastest(layer: Layer, jobs: Jobs, timer: LayerTimer) -> Way | None:
             return time + copies + further_terms + engine
         if isinstance(way, ShiftedSettings):
             return time + copies + 2 * CUT + engine
-        return time * (_LIBRARY_LEAD if isinstance(way, Library) else 1) + (2 - cut_anyway) * (CUT + copies / 2)
+        return time * (LIBRARY_LEAD if isinstance(way, Library) else 1) + (2 - cut_anyway) * (CUT + copies / 2)
 
     best = min(jobs, key=seconds)
     return best if seconds(best) < math.inf else None

@@ -1,13 +1,14 @@
 // Attention on Hopper for many keys and heads of 32 channels in fp16, with a fixed shift as in source.py's `attend`.
 //
 // One warpgroup fetches keys and values, and turns the values into bf16. Each of the other four has 64 queries.
-// The exponentials set the pace, so one in eight is computed without their unit, and the tensor cores sum the weights,
-// as their product with a further chunk of values that are ones.
+// The exponentials set the pace, so the tensor cores sum the weights, as their product with a further chunk of values
+// that are ones. Small scores need no shift, and some of their exponentials are computed without the unit for those.
 
 constexpr int KEYS = 128, STEP = 64, CHUNKS = 4, STAGES = 4, GROUPS = 4, THREADS = 128 * (GROUPS + 1);
 constexpr int PITCH = KEYS + 2;                   // with which eight neighbouring threads store into different banks
 constexpr int BUFFER = (2 * CHUNKS + 1) * PITCH;  // as [chunk][key][8]: the keys, the values and the ones
 constexpr float LARGEST_SUM = 0x1p100f;           // leaves room to multiply by the values
+constexpr float SMALL = 40;                       // a score in base 2, from which the weights have room both ways
 
 // A buffer's values are one STEP behind its keys, since each step takes the last one's weights and the next scores.
 __device__ inline void fetch_keys(const uint4* key, const uint4* value, int buffers, uint4* shared, Ring<STAGES>& ring,
@@ -36,22 +37,28 @@ __device__ inline void fetch_keys(const uint4* key, const uint4* value, int buff
   }
 }
 
-__device__ inline bool in_any_thread(bool holds) {
+// Of the block, or of those that wait at another barrier.
+__device__ inline bool in_any_thread(bool holds, int barrier = 1, int threads = THREADS) {
   int result;
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; barrier.red.or.pred p, 1, %2, p; selp.b32 %0, 1, 0, p;}"
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; barrier.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p;}"
                : "=r"(result)
-               : "r"(int(holds)), "n"(THREADS)
+               : "r"(int(holds)), "r"(barrier), "r"(threads)
                : "memory");
   return __shfl_sync(~0u, result, 0);  // which tells the compiler that the warp agrees
 }
 
-// 2 ** (TOP - RANGE * depth) to within 1e-4, for a depth that is clamped to 0 and 1. NaN gives a huge power.
-constexpr float TOP = 126, RANGE = 251, ROUNDER = 0x1.8p23f;  // a sum with it has a rounded number in its lowest bits
-__device__ inline float polynomial(float depth) {
-  depth = __saturatef(depth);
-  const float rounded = TOP + ROUNDER - RANGE * depth, rest = TOP + ROUNDER - rounded - RANGE * depth;
-  const float power = ((0.05517162f * rest + 0.24261113f) * rest + 0.69326099f) * rest + 0.99992807f;
-  return __int_as_float(__float_as_int(power) + (__float_as_int(rounded) << 23));
+// Two powers of 2 in bf16, within 0.3% as a root mean square. Too large a power and NaN give NaN.
+// The bits of a denormal sum are those of a bf16 that is right at whole powers, and a parabola corrects it between them.
+__device__ inline Pair powers(float low, float high) {
+  auto bits = [](float x) { return __float_as_int(fmaf(x, 0x1p-142f, 127 * 0x1p-142f)); };
+  auto fma = [](Pair a, Pair b, Pair c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  };
+  Pair linear;
+  asm("cvt.pack.sat.s16.s32 %0, %2, %1;" : "=r"(linear) : "r"(bits(low)), "r"(bits(high)));
+  const Pair mantissa = linear & 0x007F007F | 0x3F803F80;
+  return fma(linear, fma(fma(mantissa, 0x3E6B3E6B, 0xBF2EBF2E), mantissa, 0x3EE43EE4), linear);
 }
 
 __device__ inline void widen(float& largest, float x) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(x)); }
@@ -76,15 +83,18 @@ struct Rows {
     pin(scores);
   }
 
+  // Without a shift, the queries have the scale.
+  template <bool SHIFTS>
   __device__ void weigh(float scale) {
 #pragma unroll
     for (int i = 0; i < STEP / 4; i++) {
-      const float shift = largest[i % 2] * scale;
       float x[2];
-      for (int j = 0; j < 2; j++)
-        x[j] = i % 8 ? exponential(scores[2 * i + j] * scale - shift)
-                     : polynomial(scores[2 * i + j] * (scale / -RANGE) + (shift + TOP) * (1 / RANGE));
-      asm volatile("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(weights[i]) : "f"(x[0]), "f"(x[1]));
+      for (int j = 0; j < 2; j++) x[j] = SHIFTS ? scores[2 * i + j] * scale - largest[i % 2] * scale : scores[2 * i + j];
+      if (!SHIFTS && 5 * i % 16 < 5)
+        weights[i] = powers(x[0], x[1]);
+      else
+        asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(weights[i]) : "f"(exponential(x[0])), "f"(exponential(x[1])));
+      asm volatile("" : "+r"(weights[i]));
     }
   }
 
@@ -101,12 +111,11 @@ struct Rows {
       ring.advance();
       if (threadIdx.x % 32 == 0) ring.free_previous();
     }
-    for (float& own : largest) {
+    for (float& own : largest)
       for (int step = 1; step < 4; step *= 2) widen(own, __shfl_xor_sync(~0u, own, step));
-      own += 0 * own;  // an infinite score gives NaN, which the polynomial would hide
-    }
   }
 
+  template <bool SHIFTS>
   __device__ void attend(float scale, int buffers, Ring<STAGES>& ring) {
     ring.await_full();
     score_at_once(shared + ring.at * BUFFER);  // any will do, since the first values are zeros
@@ -119,7 +128,7 @@ struct Rows {
         const unsigned keys = shared + ring.at * BUFFER + first, values = keys + CHUNKS * PITCH;
         await_products<0>();
         pin(scores);
-        weigh(scale);
+        weigh<SHIFTS>(scale);
         if (!first && index && threadIdx.x % 32 == 0) ring.free_previous();
         begin_products();
         score(keys);
@@ -162,13 +171,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   Rows rows;
   rows.shared = shared_at;
   query += sample * n.query_sample + (head * n.query_head + n.query_first);
-  for (int i = 0; i < 8; i++)
-    rows.queries[i] = ((const Pair*)&query[min(token(i % 2), n.queries - 1) * n.query_token + i / 2])[threadIdx.x % 4];
-
-#pragma unroll 1
+#pragma unroll
   for (int pass = 0; pass < 2; pass++) {
+    for (int i = 0; i < 8; i++)
+      rows.queries[i] = ((const Pair*)&query[min(token(i % 2), n.queries - 1) * n.query_token + i / 2])[threadIdx.x % 4];
     rows.find_largest(pass ? buffers : 1, ring);
-    rows.attend(scale, buffers, ring);
+    const bool is_small = fabsf(rows.largest[0] * scale) < SMALL && fabsf(rows.largest[1] * scale) < SMALL;
+    if (pass || in_any_thread(scale > 1 || !is_small, 2 + threadIdx.x / 128, 128)) {
+      rows.attend<true>(scale, buffers, ring);
+    } else {
+      for (Pair& pair : rows.queries) pair = pack(unpack(pair).x * scale, unpack(pair).y * scale);
+      rows.attend<false>(scale, buffers, ring);
+    }
     if (pass || !in_any_thread(!(rows.total(0) <= LARGEST_SUM && rows.total(1) <= LARGEST_SUM))) break;
   }
 

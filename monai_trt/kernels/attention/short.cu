@@ -3,18 +3,22 @@
 // A block is one warpgroup, which holds all keys and values of a head, and takes 64 queries at a time. A query's scores
 // all fit in registers, so nothing is rescaled. A multiprocessor's other blocks work while this one waits.
 
-constexpr int CHUNKS = WIDTH / 8, ROWS = 64;
-constexpr int PITCH = KEYS + 1, QUERY_PITCH = ROWS + 1;  // with which neighbouring threads store into different banks
+constexpr int CHUNKS = WIDTH / 8, ROWS = 64, LINE = 8;  // a token has a line of 8 chunks, whatever its width
 
-// Starts to copy this thread's part of COUNT tokens, as [chunk][token][8]. Those beyond the last `left` are zeros.
+// The place of a token's chunk, in the swizzled order in which the tensor cores read fastest.
+__device__ inline unsigned place_of(unsigned token, unsigned chunk) { return LINE * token + (chunk ^ token % 8); }
+
+// Starts to copy this thread's part of COUNT tokens. Those beyond the first `left` are zeros, which are at most 16.
 template <int COUNT, int THREADS>
-__device__ inline void fetch_tokens(unsigned to, int pitch, const uint4* from, int step, int left) {
-#pragma unroll 4
-  for (unsigned i = threadIdx.x % THREADS; i < COUNT * CHUNKS; i += THREADS) {
-    const int token = i / CHUNKS, chunk = i % CHUNKS;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(16 * (to + chunk * pitch + token)),
-                 "l"(from + (min(token, left - 1) * step + chunk)), "r"(token < left ? 16 : 0)
-                 : "memory");
+__device__ inline void fetch_tokens(unsigned to, const uint4* from, int step, int left) {
+  const unsigned chunk = threadIdx.x % LINE, own = threadIdx.x % THREADS / LINE;
+#pragma unroll
+  for (int first = 0; first < COUNT; first += THREADS / LINE) {
+    const bool exists = first + 16 < COUNT || first + int(own) < left;
+    if (chunk < CHUNKS)
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(16 * (to + place_of(first + own, chunk))),
+                   "l"(from + (exists ? (first + own) * step + chunk : 0)), "r"(exists ? 16 : 0)
+                   : "memory");
   }
 }
 
@@ -33,7 +37,7 @@ __device__ inline void weigh(float (&scores)[KEYS / 2], Pair (&weights)[KEYS / 4
 #pragma unroll
   for (int i = 0; i < KEYS / 4; i++) {
     float x[2];
-    for (int j = 0; j < 2; j++) x[j] = exponential((scores[2 * i + j] - largest[i % 2]) * scale);
+    for (int j = 0; j < 2; j++) x[j] = exponential(scores[2 * i + j] * scale - largest[i % 2] * scale);
     totals[i % 2] += x[0] + x[1], weights[i] = pack(x[0], x[1]);
   }
   for (float& total : totals)
@@ -44,9 +48,9 @@ __device__ inline void weigh(float (&scores)[KEYS / 2], Pair (&weights)[KEYS / 4
 extern "C" __global__ void __launch_bounds__(128, BLOCKS)
     short_attention(const uint4* query, const uint4* key, const uint4* value, uint4* result, const void* no_weights,
                     float scale, const __grid_constant__ Sizes n) {
-  extern __shared__ __align__(128) uint4 shared[];  // two tiles of queries, the keys and the values
-  const unsigned queries = __cvta_generic_to_shared(shared) / 16, keys = queries + 2 * CHUNKS * QUERY_PITCH;
-  const unsigned values = keys + CHUNKS * PITCH;
+  extern __shared__ __align__(1024) uint4 shared[];  // two tiles of queries, the keys and the values
+  const unsigned queries = __cvta_generic_to_shared(shared) / 16, keys = queries + 2 * ROWS * LINE;
+  const unsigned values = keys + KEYS * LINE;
   // The last samples go first, since the kernel before has left them in the cache.
   const unsigned pair = (gridDim.z - 1 - blockIdx.z) * gridDim.y + blockIdx.y;
   const long long sample = pair / n.heads;
@@ -57,20 +61,20 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
   result += sample * n.result_sample + head * n.result_head;
   auto fetch_queries = [&](int first, int tile) {
     if (first + own < n.queries)
-      fetch_tokens<16, 32>(queries + tile + own, QUERY_PITCH, query + (first + own) * n.query_token, n.query_token,
+      fetch_tokens<16, 32>(queries + tile + own * LINE, query + (first + own) * n.query_token, n.query_token,
                            n.queries - first - own);
   };
   await_previous_kernel();
   fetch_queries(blockIdx.x * ROWS, 0);
-  fetch_tokens<KEYS, 128>(keys, PITCH, key, n.key_token, n.keys);
-  fetch_tokens<KEYS, 128>(values, PITCH, value, n.value_token, n.keys);
+  fetch_tokens<KEYS, 128>(keys, key, n.key_token, n.keys);
+  fetch_tokens<KEYS, 128>(values, value, n.value_token, n.keys);
 
 #pragma unroll 1
   for (int first = blockIdx.x * ROWS, tile = 0; first < n.queries; first += gridDim.x * ROWS) {
     asm volatile("cp.async.wait_all;" ::: "memory");
     publish();
     __syncthreads();
-    const int next = CHUNKS * QUERY_PITCH - tile;
+    const int next = ROWS * LINE - tile;
     fetch_queries(first + gridDim.x * ROWS, next);
     __syncwarp();
 
@@ -80,8 +84,8 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
     for (int half = 0; half < 2; half++)
 #pragma unroll
       for (int chunk = 0; chunk < CHUNKS; chunk += 2)
-        SCORE((scores + half * (KEYS / 4)), matrix(queries + tile + chunk * QUERY_PITCH, QUERY_PITCH, 8),
-              matrix(keys + chunk * PITCH + half * (KEYS / 2), PITCH, 8), chunk);
+        SCORE((scores + half * (KEYS / 4)), swizzled(queries + tile + chunk),
+              swizzled(keys + half * (KEYS / 2) * LINE + chunk), chunk);
     commit_products();
     await_products<0>();
     pin(scores);
@@ -91,23 +95,23 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
     for (Pair& each : weights) asm volatile("" : "+r"(each)::"memory");
     begin_products();
 #pragma unroll
-    for (int i = 0; i < KEYS / 16; i++) MIX(mixed, weights + 4 * i, matrix(values + 16 * i, 8, PITCH), i);
+    for (int i = 0; i < KEYS / 16; i++) MIX(mixed, weights + 4 * i, swizzled(values + 16 * i * LINE), i);
     commit_products();
     await_products<0>();
     pin(mixed);
 
     // The results take the place of their queries, from where each thread can store whole chunks.
-    uint4* rows = shared + tile + own;
+    uint4* rows = shared + tile + own * LINE;
     const float shares[] = {__frcp_rn(totals[0]), __frcp_rn(totals[1])};
 #pragma unroll
     for (int i = 0; i < 2 * CHUNKS; i++)
-      ((Pair*)&rows[i / 2 * QUERY_PITCH + i % 2 * 8])[lane] =
+      ((Pair*)&rows[place_of(i % 2 * 8 + lane / 4, i / 2)])[lane % 4] =
           pack(mixed[2 * i] * shares[i % 2], mixed[2 * i + 1] * shares[i % 2]);
     __syncwarp();
 #pragma unroll
     for (unsigned i = lane; i < 16 * CHUNKS; i += 32)
       if (const int token = first + own + i / CHUNKS; token < n.queries)
-        result[token * n.result_token + i % CHUNKS] = rows[i % CHUNKS * QUERY_PITCH + i / CHUNKS];
+        result[token * n.result_token + i % CHUNKS] = rows[place_of(i / CHUNKS, i % CHUNKS)];
     tile = next;
   }
 }

@@ -63,7 +63,7 @@ def ways(layer: Layer, on_hopper: bool) -> list[Way]:
 
 def _is_short(layer: Layer) -> bool:
     is_plain = not (layer.attention.terms or layer.attention.is_causal)
-    return is_plain and layer.geometry.size in range(32, 129, 16) and _keys(layer) in _SHORT_KEYS
+    return is_plain and layer.geometry.size in (32, 48, 64) and _keys(layer) in _SHORT_KEYS
 
 
 def _can_shift(layer: Layer) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from monai_trt.kernels import triton_compiler
-from monai_trt.kernels.convolution.fusion import Fusion
+from monai_trt.kernels.convolution.fusion import Fusion, Region
 from monai_trt.kernels.convolution.layer import Geometry, Layer, Sizes, bytes_in_order
 from monai_trt.kernels.convolution.variant import Schedule, Variant
 from monai_trt.kernels.gpu import multiprocessors
-from monai_trt.kernels.nodes import HALVES, Code
+from monai_trt.kernels.nodes import HALVES, Code, Kernel
 from monai_trt.kernels.sizing import Launch, Shapes, by_axis, divisor
 
 _LEAST_STEPS = 6  # of a split
@@ -92,6 +92,10 @@ class Finish(Tiled):
 
     def packed(self, layer: Layer) -> bytes:
         return b""
+
+    def kernel(self, region: Region) -> Kernel:
+        """Launched early, its blocks crowd onto the few idle multiprocessors, where moments take twice as long."""
+        return replace(super().kernel(region), may_start_early=not self.fusion.gives_moments)
 
 
 def variants(fusion: Fusion, sizes: Sizes) -> Iterator[Tiled]:

@@ -5,8 +5,7 @@
 
 constexpr int ROWS = 128, DEPTH = 64, RUNS = COLUMNS / 32;
 constexpr int TOKEN_BYTES = 2 * ROWS * DEPTH, WEIGHT_BYTES = 2 * COLUMNS * DEPTH, BYTES = TOKEN_BYTES + WEIGHT_BYTES;
-constexpr unsigned long long SWIZZLED = 1ull << 62;  // rows of 128 bytes, as the copy engine lays them out
-constexpr int GROUP = 8;                             // tiles of rows that run side by side, and share their weights
+constexpr int GROUP = 8;  // tiles of rows that run side by side, and share their weights
 
 struct __align__(64) TensorMap {
   char bytes[128];
@@ -129,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(384, 1)
       begin_products();
 #pragma unroll
       for (int chunk = 0; chunk < DEPTH / 8; chunk += 2)
-        MULTIPLY(sums, matrix(buffer + group * (TOKEN_BYTES / 32) + chunk, 1, 64) | SWIZZLED,
+        MULTIPLY(sums, swizzled(buffer + group * (TOKEN_BYTES / 32) + chunk),
                  matrix(buffer + TOKEN_BYTES / 16 + chunk * COLUMNS, COLUMNS, 8), !is_first || chunk);
       commit_products();
       await_products<1>();

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from monai_trt.graph.matching import KERNEL_MARK, shape_of
-from monai_trt.kernels.choice import CUT, LayerTimer, example, is_near, size_class
+from monai_trt.kernels.choice import CUT, LIBRARY_LEAD, LayerTimer, example, is_near, size_class
 from monai_trt.kernels.linear import settings
 from monai_trt.kernels.linear.layer import GELU, Linear
+from monai_trt.kernels.linear.pipelined import Pipelined
 from monai_trt.kernels.linear.settings import EPILOGUE, Variant
 from monai_trt.kernels.nodes import Kernel, Operator, kernel_node
 
@@ -51,9 +53,11 @@ class _Race:
         # Torch keeps a workspace of 32 MB for each thread that has used cuBLAS, so it is timed on this one.
         product = timer.kernels(("cublas", self._key), partial(self._alone, settings.operator(layer), columns, False))
         self._passes = self._seconds_of_passes()
-        self._cublas = product + self._passes
+        self._cublas = LIBRARY_LEAD * product + self._passes
         floor = timer.floor(2 * self._tokens * inputs * columns, self._tokens * (inputs + columns))
-        tiles = [] if not self._passes and is_near(product, floor) else settings.variants(layer, on_hopper)
+        tiles = settings.variants(layer, on_hopper)
+        if not self._passes and is_near(product, floor):  # then only Hopper's own kernel can keep up
+            tiles = [*islice((tile for tile in tiles if isinstance(tile, Pipelined)), 1)]
         self._ours = {tile: timer.threads.submit(self._seconds, tile) for tile in tiles}
 
     def winner(self) -> Way:

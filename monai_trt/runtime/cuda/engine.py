@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 
 _ALIGNMENT = 256
 _NO_GRAPH = "This engine runs without a CUDA graph: it cannot be captured, or cuda-bindings is not installed."
+_MOST_KEPT = 2**30  # bytes of scratch memory. Work that needs more gains little from a CUDA graph
 _lock = Lock()
 _in_callers_graphs: set[Step] = set()  # never freed, since such a graph may be replayed at any time
 
@@ -39,6 +40,7 @@ class CudaEngine:
         self._device, self._grown_cache = device, grown_cache
         with _lock:
             self._stream = _stream(device)
+        self._event = torch.cuda.Event()
         self._setting: tuple[int, list[Shape]] | None = None
         self._output_shapes: list[Shape] = []
         self._scratch_bytes = 0
@@ -68,7 +70,7 @@ class CudaEngine:
     ) -> tuple[list[torch.Tensor], Result]:
         step = self._step
         with on_device(self._device):
-            current = torch.cuda.current_stream()
+            current = torch.cuda.current_stream(self._device)
             stream = self._stream
             if torch.cuda.is_current_stream_capturing():
                 _in_callers_graphs.add(step)
@@ -82,8 +84,8 @@ class CudaEngine:
             # TensorRT wants an address even for an empty tensor.
             addresses = [tensor.data_ptr() or _placeholder(self._device).data_ptr() for tensor in (*feeds, *outputs)]
             with _lock:
-                scratch = self._new_scratch(stream)
-                with _in_order(stream, current):
+                scratch = self._new_scratch(stream, current)
+                with _in_order(stream, current, self._event):
                     result = launch(addresses, scratch.data_ptr(), stream.cuda_stream)
                 del scratch  # back to torch before the next engine's turn, so that all share it
             return outputs, result
@@ -96,10 +98,13 @@ class CudaEngine:
             self._output_shapes, self._scratch_bytes = self._step.configure(profile, shapes, stream.cuda_stream)
             self._setting = profile, shapes
 
-    def _new_scratch(self, stream: torch.cuda.Stream) -> torch.Tensor:
+    def _new_scratch(self, stream: torch.cuda.Stream, current: torch.cuda.Stream) -> torch.Tensor:
         """Torch pools memory by stream. In the pool of ours, no tensor of the caller's can take a graph's address."""
-        with torch.cuda.stream(stream) if self._step.copies_all else nullcontext():
+        try:  # torch.cuda.stream does the same, but asks for the devices several times
+            torch.cuda.set_stream(stream if self._step.copies_all or self._scratch_bytes <= _MOST_KEPT else current)
             return torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+        finally:
+            torch.cuda.set_stream(current)
 
     def __del__(self) -> None:
         """The plan must not go while the GPU uses it."""
@@ -113,16 +118,16 @@ class CudaEngine:
 
 
 @contextmanager
-def _in_order(stream: torch.cuda.Stream, current: torch.cuda.Stream) -> Iterator[None]:
+def _in_order(stream: torch.cuda.Stream, current: torch.cuda.Stream, event: torch.cuda.Event) -> Iterator[None]:
     """Torch's stream waits for the engine, so it cannot reuse a freed temporary that the engine still reads."""
     if stream is current:
         yield
         return
-    stream.wait_stream(current)
+    stream.wait_event(current.record_event(event))
     try:
         yield
     finally:
-        current.wait_stream(stream)
+        current.wait_event(stream.record_event(event))
 
 
 @cache

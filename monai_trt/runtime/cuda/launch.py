@@ -87,7 +87,8 @@ class Launch(NodeStep):
         description, sizing, cubin, *arrays = unpack(data.removeprefix(MAGIC))
         super().__init__(kernel := json.loads(description))
         self._sizing = sizing, device
-        self._launcher = Launcher(cubin, kernel["function"], kernel["shared_bytes"], kernel["waits"], device)
+        is_early = kernel["waits"] and kernel["may_start_early"]
+        self._launcher = Launcher(cubin, kernel["function"], kernel["shared_bytes"], is_early, device)
         self._data = [torch.frombuffer(bytearray(each or b"\0"), dtype=torch.uint8).to(device) for each in arrays]
         weights, *constants = (each.data_ptr() for each in self._data)
         given = [*kernel["given"], *[True] * len(self.outputs)]

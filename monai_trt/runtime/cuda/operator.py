@@ -12,7 +12,7 @@ import torch
 
 from monai_trt.errors import RunError
 from monai_trt.options import Shape
-from monai_trt.runtime.cuda.device import result_of
+from monai_trt.runtime.cuda.device import Stream
 from monai_trt.runtime.cuda.graphs.capture import is_capturing
 from monai_trt.runtime.cuda.launch import OPERATOR_MAGIC, NodeStep
 from monai_trt.runtime.packing import unpack
@@ -86,7 +86,8 @@ def _on(address: int, device: torch.device) -> Iterator[None]:
         with torch.cuda.stream(stream):
             yield
         return
-    side, pool = _for_graphs(device)
+    own, pool = _for_graphs(device)
+    side = torch.cuda.ExternalStream(own.address, device)
     side.wait_stream(stream)
     try:
         with torch.cuda.stream(side), torch.cuda.use_mem_pool(pool, device):
@@ -96,9 +97,6 @@ def _on(address: int, device: torch.device) -> Iterator[None]:
 
 
 @cache
-def _for_graphs(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
+def _for_graphs(device: torch.device) -> tuple[Stream, torch.cuda.MemPool]:
     """Torch reuses memory only on the stream that took it, and each capture has a new one."""
-    from cuda.bindings import driver
-
-    address = result_of(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))  # torch's are shared
-    return torch.cuda.ExternalStream(int(address), device), torch.cuda.MemPool()
+    return Stream(), torch.cuda.MemPool()

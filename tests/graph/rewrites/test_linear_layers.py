@@ -18,6 +18,18 @@ def test_patches(sizes, patch, bias):
     assert "Conv" not in operators(model)
 
 
+@pytest.mark.parametrize(("flat", "transposes"), [([0, 5, 4], 1), ([0, 4, 5], 3)])
+def test_patches_that_become_tokens_again_are_not_moved(flat, transposes):
+    nodes = [
+        node("Conv", "x,w", "image", strides=[8, 8]),
+        node("Reshape", "image,flat", "rows"),
+        node("Transpose", "rows", "y", perm=[0, 2, 1]),
+    ]
+    model = model_of(nodes, {"x": ["batch", 2, 16, 16]}, {"w": random(5, 2, 8, 8), "flat": np.array(flat)})
+    assert_rewritten(model, patch_embedding=1)
+    assert operators(model).count("Transpose") == transposes
+
+
 @pytest.mark.parametrize(
     "change",
     [{"sizes": (16, 17)}, {"sizes": (16, "width")}, {"patch": (4, 4)}, {"strides": (4, 8)}, {"pads": [4] * 4}],

@@ -31,9 +31,13 @@ class Stream:
         """`work` is a function, or an event to wait for."""
         (self.queue if self.captured is None else self.captured).append(work)
 
-    wait_event = put
+    def wait_event(self, event):
+        self.put(getattr(event, "reached", event))
 
-    def record_event(self):
+    def record_event(self, reused=None):
+        if reused:
+            reused.record(self)
+            return reused
         assert self.captured is None, "this would draw another stream into the capture"
         self.put((event := threading.Event()).set)
         event.synchronize = partial(self.synchronize, until=event.is_set)
@@ -60,7 +64,7 @@ class Stream:
 class Event:
     """Until it is recorded, there is nothing to wait for."""
 
-    def __init__(self):
+    def __init__(self, enable_timing=False):
         self.stream = self.reached = None
 
     def record(self, stream):
@@ -69,6 +73,12 @@ class Event:
     def synchronize(self):
         if self.stream:
             self.reached.synchronize()
+
+    def query(self):
+        return self.reached.is_set()
+
+    def elapsed_time(self, later):
+        return later.stream.gpu.ms_between_events
 
 
 class MockGpu:
@@ -79,7 +89,7 @@ class MockGpu:
     def __init__(self, monkeypatch, order):
         self.order, self.streams, self.lock, self.thread = order, [], threading.RLock(), threading.local()
         self.default, self.free_blocks, self.kernels, self.replays = Stream(self), defaultdict(list), {}, 0
-        self.early_launches = 0
+        self.early_launches = self.ms_between_events = 0
         self.allocations, self.contexts = [], []
         self.driver = _driver(self)
         monkeypatch.setitem(sys.modules, "cuda.bindings", SimpleNamespace(driver=self.driver))

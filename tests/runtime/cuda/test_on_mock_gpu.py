@@ -267,16 +267,18 @@ def run_beside(gpu, beside, done, error=None):
     beside.run(gpu, lambda: gpu.default.put(partial(done.append, "engine")), queue_checks)
 
 
-def test_checks_follow_the_callers_work_and_never_wait_for_the_engine_for_long(gpu, monkeypatch):
+@pytest.mark.parametrize("rest_of_the_engine", [0, 5])
+def test_checks_follow_the_callers_work_and_never_wait_for_the_engines_end(gpu, monkeypatch, rest_of_the_engine):
+    gpu.ms_between_events = rest_of_the_engine
     monkeypatch.setattr("monai_trt.runtime.overlap.perf_counter", lambda: done.count("engine"))
     beside, calls = OverlappedChecks(), []
     for _ in range(4):
         run_beside(gpu, beside, done := [])
         calls.append(" ".join(done))
-        gpu.default.synchronize()
-    assert (
-        calls == {1: ["caller engine checks"] * 2 + ["caller checks engine"] * 2, -1: ["caller checks"] * 4}[gpu.order]
-    )
+        for stream in gpu.streams:
+            stream.synchronize()
+    later = "caller engine checks" if rest_of_the_engine else "caller checks engine"
+    assert calls == {1: ["caller engine checks"] * 2 + [later] * 2, -1: ["caller checks"] * 4}[gpu.order]
 
 
 def test_the_host_checks_once_all_is_queued_and_before_any_wait(gpu):

@@ -38,7 +38,7 @@ def test_each_thread_on_a_stream_of_its_own(hook, use_cuda_graph):
         list(threads.map(work, [1, 64, 64, 4096]))
     assert record(model).engine_calls == 81
     kept = [check(model, rand()) for _ in range(200)]  # which take any memory that a call gives back
-    assert len({y.data_ptr() for y in kept}) == 200 and (is_replayed(model) or not use_cuda_graph)
+    assert len({y.data_ptr() for y in kept}) == 200 and is_replayed(model)
 
 
 @pytest.mark.parametrize("use_cuda_graph", [False, True])
