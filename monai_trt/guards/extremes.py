@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,17 +21,19 @@ _COMPLEMENTED = np.array([-1, 0], np.int32)  # the kernel gives the complement o
 Pairs = list[list[float]]  # a minimum and a maximum for each image. One or both are NaN if any value is
 
 
-class Images(NamedTuple):
+@dataclass
+class Images:
     """A tensor with values, whose axes before `first` count its images."""
 
     tensor: torch.Tensor
     first: int
 
-    @property
+    @cached_property
     def number(self) -> int:
         """How many images it has."""
         return math.prod(self.tensor.shape[: self.first])
 
+    @cached_property
     def step(self) -> int | None:
         """The values from one image to the next, or None unless each is a block of floats that the kernel can read."""
         tensor, number = self.tensor, self.number
@@ -48,7 +51,7 @@ def queue_extremes(tensors: Sequence[Images]) -> Callable[[], list[Pairs]]:
     batches: dict[reductions.Launcher, list[int]] = defaultdict(list)
     queued: list[tuple[list[int], Callable[[], list[Pairs]]]] = []
     for index, images in enumerate(tensors):
-        if (launch := reductions.launcher(images.tensor.device)) and images.step() is not None:
+        if (launch := reductions.launcher(images.tensor.device)) and images.step is not None:
             batches[launch].append(index)
         else:
             queued.append(([index], _queue_in_torch(images)))
@@ -86,7 +89,7 @@ def queue_kernel(launch: reductions.Launcher, tensors: Sequence[Images]) -> Call
         table += (
             tensor.data_ptr(),
             tensor.numel() // count,
-            images.step() or 0,
+            images.step or 0,
             _KINDS[tensor.dtype],
             start,
             blocks,

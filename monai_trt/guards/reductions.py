@@ -24,7 +24,8 @@ MACROS = {
 }
 
 _NAMES = "checksums", "extremes"
-_ARGUMENTS = 1 + 7 * TENSORS  # at most, of 8 bytes each. A last one may take up all that are left
+_RESULT = 3  # slots of 8 bytes in the first argument
+_SLOTS = _RESULT + 7 * TENSORS  # at most. A last argument may take up all that are left
 _LEAST_BYTES = 2**15  # of a buffer
 
 
@@ -36,13 +37,14 @@ def compiled() -> bytes:
 class _Buffer:
     """What one launch needs. It is never freed, since torch knows nothing of the work that is queued on it."""
 
-    def __init__(self, driver: Any, size: int) -> None:
-        self.on_device = int(_result_of(driver.cuMemAlloc(size)))
+    def __init__(self, driver: Any, size: int, stream: int) -> None:
+        on_device = int(_result_of(driver.cuMemAlloc(size)))
+        _result_of(driver.cuMemsetD8Async(on_device, 0, size, stream))
         self.on_host = int(_result_of(driver.cuMemHostAlloc(size, 0)))
-        self.arguments = (ctypes.c_uint64 * _ARGUMENTS)(self.on_device)
+        self.arguments = (ctypes.c_uint64 * _SLOTS)(on_device, self.on_host)
         first = ctypes.addressof(self.arguments)
-        self.pointers = (ctypes.c_void_p * _ARGUMENTS)(*range(first, first + 8 * _ARGUMENTS, 8))
-        self.copied = torch.cuda.Event()
+        self.pointers = (ctypes.c_void_p * _SLOTS)(first, *range(first + 8 * _RESULT, first + 8 * _SLOTS, 8))
+        self.ended = torch.cuda.Event()
 
 
 class Result:
@@ -52,7 +54,7 @@ class Result:
         self._buffer, self._size, self._free = buffer, size, free
 
     def __call__(self) -> bytes:
-        self._buffer.copied.synchronize()
+        self._buffer.ended.synchronize()
         return ctypes.string_at(self._buffer.on_host, self._size)
 
     def __del__(self) -> None:
@@ -74,7 +76,7 @@ class Launcher:
             self._functions = {name: _result_of(driver.cuModuleGetFunction(module, name.encode())) for name in _NAMES}
 
     def __call__(self, name: str, blocks: int, size: int, arguments: list[int]) -> Result:
-        """Queues a kernel on the current stream, with a zeroed result of `size` bytes before its other `arguments`."""
+        """Queues a kernel on the current stream, with a result of `size` bytes before its other `arguments`."""
         driver, stream = self._driver, torch.cuda.current_stream(self._device)
         capacity, handle = max(1 << size.bit_length(), _LEAST_BYTES), stream.cuda_stream
         _result_of(driver.cuCtxPushCurrent(self._context))
@@ -82,16 +84,14 @@ class Launcher:
             try:
                 buffer = self._free[capacity].pop()
             except IndexError:
-                buffer = _Buffer(driver, capacity)
-            buffer.copied.synchronize()  # in case nobody has waited for its last result
-            buffer.arguments[1 : 1 + len(arguments)] = list(arguments)
+                buffer = _Buffer(driver, capacity, handle)
+            buffer.ended.synchronize()  # in case nobody has waited for its last result
+            buffer.arguments[_RESULT - 1 : _RESULT + len(arguments)] = [size // 4, *arguments]
             grid, pointers = (blocks, 1, 1, THREADS, 1, 1), ctypes.addressof(buffer.pointers)
-            _result_of(driver.cuMemsetD8Async(buffer.on_device, 0, size, handle))
             _result_of(driver.cuLaunchKernel(self._functions[name], *grid, 0, handle, pointers, 0))
-            _result_of(driver.cuMemcpyDtoHAsync(buffer.on_host, buffer.on_device, size, handle))
         finally:
             driver.cuCtxPopCurrent()
-        buffer.copied.record(stream)
+        buffer.ended.record(stream)
         return Result(buffer, size, self._free[capacity])
 
 

@@ -1,6 +1,21 @@
-// One pass over memory, for the checks of each call. Both kernels take a zeroed result and blocks of THREADS threads.
+// One pass over memory, for the checks of each call. Both kernels take a `Result` and blocks of THREADS threads.
 
 typedef unsigned long long U64;
+
+// The blocks gather it in zeroed words, after which one more counts the blocks that have ended.
+struct Result {
+  unsigned *words, *on_host;
+  U64 count;
+
+  // The last block moves it to the host, and leaves zeros for the next launch.
+  __device__ void hand_over() const {
+    __threadfence();
+    __syncthreads();
+    if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(words + count, 1) == gridDim.x - 1)) return;
+    __threadfence();
+    for (U64 i = threadIdx.x; i <= count; i += THREADS) on_host[i] = atomicExch(words + i, 0);
+  }
+};
 
 // Bytes of one tensor. They are hashed in units of 16, and `first_unit` is their position in the tensor.
 struct Chunk {
@@ -40,8 +55,9 @@ __device__ inline void add_hashes(U64* sums, const Chunk chunk) {
 }
 
 // The blocks take the chunks in turn.
-extern "C" __global__ void __launch_bounds__(THREADS) checksums(U64* sums, const Chunk* chunks, U64 count) {
-  for (U64 index = blockIdx.x; index < count; index += gridDim.x) add_hashes(sums, chunks[index]);
+extern "C" __global__ void __launch_bounds__(THREADS) checksums(const Result result, const Chunk* chunks, U64 count) {
+  for (U64 index = blockIdx.x; index < count; index += gridDim.x) add_hashes((U64*)result.words, chunks[index]);
+  result.hand_over();
 }
 
 // Keys order floats as unsigned numbers, with NaN beyond the infinities. A 16-bit float is a word's upper half.
@@ -69,7 +85,7 @@ __device__ inline unsigned in_fp32(unsigned key, U64 kind) {
 }
 
 // Gives each image two keys of values in fp32: the complement of its least, and its largest.
-extern "C" __global__ void __launch_bounds__(THREADS) extremes(unsigned* keys, const __grid_constant__ Tensors tensors) {
+extern "C" __global__ void __launch_bounds__(THREADS) extremes(const Result result, const __grid_constant__ Tensors tensors) {
   unsigned index = 0, block = blockIdx.x;
   while (blockIdx.x >= tensors.each[index].end) block = blockIdx.x - tensors.each[index++].end;
   const Images own = tensors.each[index];
@@ -94,9 +110,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) extremes(unsigned* keys, c
     low = min(low, __shfl_down_sync(~0u, low, lanes));
     high = max(high, __shfl_down_sync(~0u, high, lanes));
   }
-  if (threadIdx.x % 32 || low > high) return;
-  unsigned least = ~0u, most = 0;  // a conversion may change the sign of a NaN
-  widen(least, most, in_fp32(low, own.kind)), widen(least, most, in_fp32(high, own.kind));
-  atomicMax(keys + 2 * (own.first + image), ~least);
-  atomicMax(keys + 2 * (own.first + image) + 1, most);
+  if (threadIdx.x % 32 == 0 && low <= high) {
+    unsigned least = ~0u, most = 0;  // a conversion may change the sign of a NaN
+    widen(least, most, in_fp32(low, own.kind)), widen(least, most, in_fp32(high, own.kind));
+    atomicMax(result.words + 2 * (own.first + image), ~least);
+    atomicMax(result.words + 2 * (own.first + image) + 1, most);
+  }
+  result.hand_over();
 }

@@ -204,6 +204,13 @@ class Doubling(nn.Module):
         return self.up(self.convs[1](x)) + skip, self.convs[3](self.up(self.convs[2](x)))
 
 
+def mixed(layer, mode, inputs):
+    """Doublings before convolutions with long sums: one with a norm after it, and one with an activation."""
+    first, second = (nn.Upsample(scale_factor=2, mode=mode) for _ in range(2))
+    normed = first, layer(inputs, 96, 3, padding=1), group_norm(96), layer(96, inputs, 1)
+    return nn.Sequential(layer(8, inputs, 1), *normed, second, layer(inputs, 128, 3, padding=1, bias=False), nn.ELU())
+
+
 def densenet():
     """Batch norms before pointwise convolutions, joins that are read again, and both kinds of pooling."""
     model = DenseNet(3, 1, 2, init_features=16, growth_rate=16, block_config=(2, 2), bn_size=1)
@@ -287,6 +294,12 @@ CASES = {
     "trilinear": (lambda: Doubling(nn.Conv3d, "trilinear"), (2, 16, 1, 5, 4), {"dense": 4, "doubling": 2}),
     "bilinear": (lambda: Doubling(nn.Conv2d, "bilinear"), (2, 16, 7, 3), {"dense": 4, "doubling": 2}),
     "nearest": (lambda: Doubling(nn.Conv3d, "nearest"), (2, 16, 3, 2, 5), {"dense": 4, "doubling": 2}),
+    "mixed": (
+        lambda: mixed(nn.Conv3d, "trilinear", 64),
+        (2, 8, 5, 1, 3),
+        {"dense": 2, "doubling": 2, "streamed": 2, "mixing": 2, "affine": 1},
+    ),
+    "mixed in 2D": (lambda: mixed(nn.Conv2d, "bilinear", 192), (2, 8, 17, 5), {"dense": 4, "mixing": 2, "affine": 1}),
     "DenseNet": (densenet, (2, 1, 16, 18, 21), {"dense": 6, "streamed": 4, "pooling": 2, "normalise": 3}),
     "growing joins": (Growing, (2, 8, 5, 6), {"dense": 5, "normalise": 4}),
     "MobileNet": (
@@ -314,6 +327,7 @@ def case(name):
 
 
 RANGED = [
+    "mixed",
     "activations",
     "skip",
     "UNETR",

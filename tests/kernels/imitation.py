@@ -157,9 +157,21 @@ def _convolved(node, source, addend, planned):
     result = result[(..., *map(slice, geometry.sizes(source.shape).result))].reshape(shape)
     result = activated(result, fusion.after, after)
     result = activated(result + addend, fusion.last, last) if fusion.last else result
-    moments, values = torch.zeros(planned.results[1]), result.flatten(2).double()
+    return [result, _moments(result, planned.results[1])]
+
+
+def _moments(image, shape):
+    moments, values = torch.zeros(shape), image.flatten(2).double()
     moments[:, :1] = torch.stack([values.sum(2), values.square().sum(2)], -1)[:, None]
-    return [result, moments]
+    return moments
+
+
+def _mixed(taps, bias):
+    volume = taps if taps.ndim == 5 else taps[..., None]
+    doubled = nn.functional.interpolate(volume, scale_factor=(2, 2, 1), mode="trilinear")
+    padded, (planes, rows) = nn.functional.pad(doubled, [0, 0, 1, 1, 1, 1]).chunk(9, 1), doubled.shape[2:4]
+    total = sum(padded[3 * z + y][:, :, z : z + planes, y : y + rows] for z, y in np.ndindex(3, 3))
+    return (total + bias.view(-1, 1, 1, 1)).reshape(*total.shape[:4], *taps.shape[4:])
 
 
 def imitate(node, *inputs):
@@ -201,13 +213,17 @@ def imitate(node, *inputs):
             return [
                 pool(inputs[0], *(each[-rank:] for each in (window.kernel, window.stride, window.padding)), **options)
             ]
+        case "mixing":
+            planned, bias = launch_of(node, inputs), torch.tensor(np.frombuffer(kernel.weights(), np.float32))
+            result = activated(_mixed(*inputs, bias), macros["activation"], *kernel.slopes)
+            return [result, _moments(result, planned.results[1])]
+        case "doubling" if macros["axes"] == 1:
+            return [nn.functional.interpolate(inputs[0], scale_factor=(1, 1, 2), mode="trilinear")]
         case "doubling":
             mode = "nearest" if macros["nearest"] else {2: "bilinear", 3: "trilinear"}[macros["axes"]]
             return [sum(inputs[1:], nn.functional.interpolate(inputs[0], scale_factor=2, mode=mode))]
         case "moments":
-            moments, values = torch.zeros(launch_of(node, inputs).results[0]), inputs[0].flatten(2).double()
-            moments[:, 0] = torch.stack([values.sum(2), values.square().sum(2)], -1)
-            return [moments]
+            return [_moments(inputs[0], launch_of(node, inputs).results[0])]
         case "affine":
             planned, members = launch_of(node, inputs), macros["members"]
             sums = torch.cat([moments.sum(1) for moments in inputs[:-1]], 1).unflatten(1, (-1, members)).sum(2)

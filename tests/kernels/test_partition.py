@@ -119,8 +119,9 @@ def test_kernels_follow_each_other_with_no_engine_between():
     assert first.op_type == last.op_type == "conversion" and all(map(kernel_of, inner))
 
 
-def test_bf16_gets_kernels_too():
-    model, x, kernels = case("unfused")
+@pytest.mark.parametrize("name", ["unfused", "mixed"])
+def test_bf16_gets_kernels_too(name):
+    model, x, kernels = case(name)
     model = fused(graph := graph_of(model, x, "bf16"), on_hopper=True)
     assert kernels_in(model) == kernels
     assert built(graph, model, "bf16").startswith(chain.MAGIC)

@@ -21,14 +21,14 @@ from monai_trt.runtime.cuda import chain
 
 # The place of a stage in the decoder, and its steps.
 STEPS = {
-    "doubles": (6, ["engine", "streamed", "engine", "moments", "affine"]),
+    "doubles": (6, ["doubling", "streamed", "mixing", "affine"]),
     "opens": (7, ["streamed", "affine", "dense"]),
     "closes": (8, ["streamed", "affine"]),
 }
 
 
 def case(name):
-    stage = stages_of(build_network("demo", "autoencoder", DEVICE, num_channels=[16, 32, 32]).decoder)[STEPS[name][0]]
+    stage = stages_of(build_network("demo", "autoencoder", DEVICE, num_channels=[16, 64, 64]).decoder)[STEPS[name][0]]
     channels = stage.convolution.in_channels
     inputs = {"image": rand(1, 3, 6, 5, channels).half()}
     if stage.norm:

@@ -43,11 +43,11 @@ GENERAL: Rewrites = {
     "joint_projection": joint_projection.rewrite,
     "single_slope": single_slope.rewrite,
     "nearest_into_convolution": nearest_into_convolution.rewrite,
-    "linear_into_convolution": linear_into_convolution.rewrite,
 }
 # Our own kernels need none of these, so they wait for what those leave over. They take any precision.
 WITHOUT_KERNELS: Rewrites = {
     "aligned_keys": aligned_keys.rewrite,
+    "linear_into_convolution": linear_into_convolution.rewrite,
     "linear_upsampling": linear_upsampling.rewrite,
     "nearest_upsampling": nearest_upsampling.rewrite,
     "transposed_convolution": transposed_convolution.rewrite,

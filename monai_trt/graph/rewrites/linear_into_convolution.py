@@ -1,7 +1,7 @@
 """Linear doubling and a convolution with kernel 3, in half the arithmetic.
 
 Both are linear, so along the last axis they can swap places: each of the three taps is applied at the low resolution,
-and the three results are doubled, shifted and added. Swapping a second axis would move more data than it saves work.
+and the three results are doubled, shifted and added. Our own kernels swap a second axis too.
 """
 
 import numpy as np
@@ -36,7 +36,9 @@ def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
     terms = []
     for (tap, offset), shares in _shares(length).items():
         part = edit.slice(taps, {1: (tap * channels, (tap + 1) * channels), len(sizes) + 2: (offset, offset + length)})
-        terms.append(edit.node("Mul", [edit.reshape(part, [*pairs[1:-1], 1]), shares], pairs))
+        terms.append(
+            edit.node("Mul", [edit.reshape(part, [*pairs[1:-1], 1]), shares.astype(found.weight.dtype)], pairs)
+        )
     return edit.biased(edit.reshape(edit.sum(terms), [channels, *sizes, 2 * length]), found.bias)
 
 

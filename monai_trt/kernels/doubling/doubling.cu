@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   long long places[CORNERS];  // in the result, or -1 beyond its edge
 #pragma unroll
   for (int corner = 0; corner < CORNERS; corner++) {
-    unsigned from = 0, to = 0;
+    unsigned from = AXES == 1 ? row : 0, to = from;
     bool exists = true;
 #pragma unroll
     for (int axis = 0; axis < AXES; axis++) {

@@ -18,6 +18,7 @@ from monai_trt.kernels.choice import LayerTimer, report
 from monai_trt.kernels.convolution import matcher as convolution
 from monai_trt.kernels.convolution.search import FOR_HOPPER, PORTABLE
 from monai_trt.kernels.doubling import matcher as doubling
+from monai_trt.kernels.doubling import mixing
 from monai_trt.kernels.nodes import NoCompiler, kernel_of
 from monai_trt.kernels.norm import matcher as norm
 from monai_trt.kernels.partition import groups, views
@@ -44,6 +45,7 @@ def with_kernels(
     note_ranges(model.graph, profiles)
     for place in (
         partial(attention.start_timing, model, on_hopper, timer),
+        partial(mixing.place, model),
         partial(convolution.place, model, FOR_HOPPER if on_hopper else PORTABLE, timer, log),
         partial(attention.place, model, on_hopper, timer),
         partial(norm.place, model, timer),  # for those that no convolution has taken in

@@ -19,7 +19,7 @@ from monai_trt.maisi.job.sizes import format_size, latent_shape, reduction
 _THICKNESSES = (64, 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
 # What a stage takes, in copies of the widest tensor. PyTorch runs it for --eager, and to verify its engine.
 _IN_AN_ENGINE, _IN_PYTORCH = 4, 7
-_DOUBLING_SCRATCH = 2  # of those copies
+_DOUBLING_SCRATCH = 2.5  # of those copies
 _GAPS = 1 / 6  # of what a stage takes
 _RECOMPUTING = 3  # times its own work, which a slab adds if it has no room to wait
 _SHARE_OF_A_HOST = 1 / 3  # each of ONNX Runtime's engines keeps what it has freed, and the halos lie there too
@@ -135,7 +135,7 @@ class _Needs:
         return self._copies * self.elements(slabs) * self._bytes
 
     def scratch(self, slabs: Slabs) -> int:
-        return _DOUBLING_SCRATCH * self.elements(slabs) * self._bytes
+        return int(_DOUBLING_SCRATCH * self.elements(slabs) * self._bytes)
 
     def waiting(self, slabs: Slabs) -> int:
         """All slabs, in the middle of a residual block or just after a doubling."""

@@ -166,7 +166,6 @@ def _driver(gpu):
         "cuMemAlloc": allocate,
         "cuMemHostAlloc": allocate,
         "cuMemsetD8Async": lambda *args: gpu.streams[args[3]].put(partial(ctypes.memset, *args[:3])),
-        "cuMemcpyDtoHAsync": lambda *args: gpu.streams[args[3]].put(partial(ctypes.memmove, *args[:3])),
         "cuStreamCreate": lambda flags: Stream(gpu).cuda_stream,
         "cuStreamDestroy": lambda stream: None,
         "cuStreamSynchronize": lambda stream: gpu.streams[stream].synchronize(),

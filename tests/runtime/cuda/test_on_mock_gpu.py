@@ -300,18 +300,24 @@ def test_checks_that_are_interrupted_have_ended_before_the_caller_frees_anything
     assert "checks" in done and gpu.current_stream() is gpu.default
 
 
-def add_bytes(grid, sums: c_uint64, chunks: c_uint64, count: c_uint64):
+def hand_over(words, on_host, count):
+    floats(on_host, count + 1)[:], floats(words, count + 1)[:] = floats(words, count + 1), 0
+
+
+def add_bytes(grid, result: c_uint64 * 3, chunks: c_uint64, count: c_uint64):
     for data, size, _, tensor in floats(chunks, 8 * count).view(np.int64).reshape(-1, 4).tolist():
-        c_uint64.from_address(sums + 8 * tensor).value += sum(string_at(data, size))
+        c_uint64.from_address(result[0] + 8 * tensor).value += sum(string_at(data, size))
+    hand_over(*result)
 
 
-def find_extremes(grid, keys: c_uint64, table: c_uint64 * 7):
+def find_extremes(grid, result: c_uint64 * 3, table: c_uint64 * 7):
     data, values, step, kind, first, blocks, end = table
     assert (step, kind, first, end) == (values, 0, 0, grid[0])
     bits = floats(data, values * end // blocks).view(np.int32).reshape(-1, values)
     found = (bits ^ (bits >> 31 | np.int32(-(2**31)))).view(np.uint32)
-    result = floats(keys, 2 * len(found)).view(np.uint32).reshape(-1, 2).T
-    np.maximum(result, [~found.min(1), found.max(1)], out=result)
+    keys = floats(result[0], 2 * len(found)).view(np.uint32).reshape(-1, 2).T
+    np.maximum(keys, [~found.min(1), found.max(1)], out=keys)
+    hand_over(*result)
 
 
 def queue_rows(launcher, x):
