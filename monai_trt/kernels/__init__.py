@@ -15,12 +15,14 @@
     linear/pipelined      the same                                                         Hopper      NVRTC
     layer_norm            layer and RMS norms of up to 8,192 channels, with the sum before from sm_80  Triton
     doubling              linear and nearest upsampling by two, after another kernel       from sm_80  NVRTC
+    doubling/mixing       a linear doubling with the convolution of kernel 3 after it      from sm_80  NVRTC
     pooling               maxima and averages of up to 64 voxels, after another kernel     from sm_80  NVRTC
     conversion            casts and changes of layout at a chain's edges                   from sm_80  NVRTC
     attention/flash       heads of up to 256 in multiples of 8, with a bias, a mask,       from sm_80  Triton
                           a causal order or SAM's relative positions
     attention/attend      fp16 with no bias, heads of 32 or 64, and 1,024 keys or more     from sm_80  Triton
     attention/shifted     the same, with heads of 32                                       Hopper      NVRTC
+    attention/short       up to 320 keys with no bias, and heads of 32, 48 or 64           Hopper      NVRTC
     attention/libraries   cuDNN's and torch's flash kernel, with no bias                   from sm_80  none
 
 Ours sum in fp32, and take the batch and the sizes at run time. From Hopper on, each is launched while the one before it

@@ -34,11 +34,11 @@ __device__ inline float clip(float x, float most) { return x < 0 ? 0 : x > most 
 __device__ inline float hardswish(float x, float) { return x * clip(x * (1 / 6.0f) + 0.5f, 1); }
 __device__ inline float elu(float x, float slope) { return x < 0 ? slope * (__expf(x) - 1) : x; }
 
-// x * (1 + tanh(inner)) / 2
-__device__ inline float tanh_gated(float x, float inner) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(inner));
-  return x / 2 * inner + x / 2;
+__device__ inline float tanh_of(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
 }
+__device__ inline float tanh_gated(float x, float inner) { return x / 2 * tanh_of(inner) + x / 2; }
 // A `Curve` of linear/layer.py. Its polynomial is held from a square of 50 on, since it would turn.
 __device__ inline float smooth(float x, float first, float third, float fifth) {
   const float square = fminf(x * x, 50);

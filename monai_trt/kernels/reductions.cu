@@ -85,7 +85,8 @@ __device__ inline unsigned in_fp32(unsigned key, U64 kind) {
 }
 
 // Gives each image two keys of values in fp32: the complement of its least, and its largest.
-extern "C" __global__ void __launch_bounds__(THREADS) extremes(const Result result, const __grid_constant__ Tensors tensors) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    extremes(const Result result, const __grid_constant__ Tensors tensors) {
   unsigned index = 0, block = blockIdx.x;
   while (blockIdx.x >= tensors.each[index].end) block = blockIdx.x - tensors.each[index++].end;
   const Images own = tensors.each[index];

@@ -48,7 +48,7 @@ __device__ inline bool in_any_thread(bool holds, int barrier = 1, int threads = 
 }
 
 // Two powers of 2 in bf16, within 0.3% as a root mean square. Too large a power and NaN give NaN.
-// The bits of a denormal sum are those of a bf16 that is right at whole powers, and a parabola corrects it between them.
+// A denormal sum has the bits of a bf16 that is right at whole powers, and a parabola corrects it between them.
 __device__ inline Pair powers(float low, float high) {
   auto bits = [](float x) { return __float_as_int(fmaf(x, 0x1p-142f, 127 * 0x1p-142f)); };
   auto fma = [](Pair a, Pair b, Pair c) {
@@ -89,7 +89,8 @@ struct Rows {
 #pragma unroll
     for (int i = 0; i < STEP / 4; i++) {
       float x[2];
-      for (int j = 0; j < 2; j++) x[j] = SHIFTS ? scores[2 * i + j] * scale - largest[i % 2] * scale : scores[2 * i + j];
+      for (int j = 0; j < 2; j++)
+        x[j] = SHIFTS ? scores[2 * i + j] * scale - largest[i % 2] * scale : scores[2 * i + j];
       if (!SHIFTS && 5 * i % 16 < 5)
         weights[i] = powers(x[0], x[1]);
       else
@@ -167,14 +168,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
   asm volatile("setmaxnreg.inc.sync.aligned.u32 104;");
 
-  auto token = [](int row) { return int(blockIdx.x * GROUPS * 64 + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) + 8 * row; };
+  auto token = [](int row) {
+    return int(blockIdx.x * GROUPS * 64 + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) + 8 * row;
+  };
   Rows rows;
   rows.shared = shared_at;
   query += sample * n.query_sample + (head * n.query_head + n.query_first);
 #pragma unroll
   for (int pass = 0; pass < 2; pass++) {
     for (int i = 0; i < 8; i++)
-      rows.queries[i] = ((const Pair*)&query[min(token(i % 2), n.queries - 1) * n.query_token + i / 2])[threadIdx.x % 4];
+      rows.queries[i] =
+          ((const Pair*)&query[min(token(i % 2), n.queries - 1) * n.query_token + i / 2])[threadIdx.x % 4];
     rows.find_largest(pass ? buffers : 1, ring);
     const bool is_small = fabsf(rows.largest[0] * scale) < SMALL && fabsf(rows.largest[1] * scale) < SMALL;
     if (pass || in_any_thread(scale > 1 || !is_small, 2 + threadIdx.x / 128, 128)) {

@@ -1,10 +1,16 @@
 // What a convolution does before and after its sums, as in fusion.py.
 
+// SiLU starts by halving, which costs nothing in the scale and the shift.
+__device__ inline float normalised(float x, float scale, float shift, float slope) {
+  const float half = x * (scale / 2) + shift / 2;
+  return &BEFORE == &silu ? half * tanh_of(half) + half : BEFORE(x * scale + shift, slope);
+}
+
 __device__ inline void normalise(uint4& values, const float (&scale)[8], const float (&shift)[8], float slope) {
   for (int i = 0; i < 8; i += 2) {
     Pair& pair = ((Pair*)&values)[i / 2];
     const float2 x = unpack(pair);
-    pair = pack(BEFORE(x.x * scale[i] + shift[i], slope), BEFORE(x.y * scale[i + 1] + shift[i + 1], slope));
+    pair = pack(normalised(x.x, scale[i], shift[i], slope), normalised(x.y, scale[i + 1], shift[i + 1], slope));
   }
 }
 

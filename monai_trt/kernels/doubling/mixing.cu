@@ -5,11 +5,11 @@
 
 constexpr int QUADS = CHANNELS / 4, ROWS = THREADS / LANES;
 
-// The two results at a place, from each tap's values there and at its neighbours. A tap that lies outside counts 0.
+// Four times the two results at a place, from each tap's values there and at its neighbours. A tap outside counts 0.
 __device__ inline float2 mixed(float before0, float own0, float before1, float own1, float after1, float own2,
                                float after2, float has_before, float has_after) {
-  return {has_before * (0.75f * before0 + 0.25f * own0) + 0.75f * (own1 + own2) + 0.25f * (before1 + after2),
-          has_after * (0.75f * after2 + 0.25f * own2) + 0.75f * (own0 + own1) + 0.25f * (before0 + after1)};
+  return {3 * (has_before * before0 + own1 + own2) + (has_before * own0 + before1 + after2),
+          3 * (has_after * after2 + own0 + own1) + (has_after * own2 + before0 + after1)};
 }
 
 // Of 4 channels, in two rows of the result.
@@ -31,7 +31,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   result += 4 * blockIdx.z * plane_size * n.planes + 2ll * row * line + inner;
   const long long before = row > 0 ? -9ll * line : 0, after = row < n.rows - 1 ? 9ll * line : 0;
 
-  auto taps_at = [&](int tap, int plane) { return source + 9 * plane_size * min(max(plane, 0), n.planes - 1) + 3 * tap * QUADS; };
+  auto taps_at = [&](int tap, int plane) {
+    return source + 9 * plane_size * min(max(plane, 0), n.planes - 1) + 3 * tap * QUADS;
+  };
   auto rows_of = [&](int tap, int plane) {
     const uint2 *zero = taps_at(tap, plane), *one = zero + QUADS, *two = one + QUADS;
     const uint2 loaded[] = {zero[before], *zero, one[before], *one, one[after], *two, two[after]};
@@ -49,7 +51,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
   const float4 biases = ((const float4*)weights)[quad];
   float4 seen[2] = {};
-  Rows before0 = rows_of(0, first - 1), before1 = rows_of(1, first - 1), own1 = rows_of(1, first), own2 = rows_of(2, first);
+  Rows before0 = rows_of(0, first - 1), before1 = rows_of(1, first - 1);
+  Rows own1 = rows_of(1, first), own2 = rows_of(2, first);
 #pragma unroll 1
   for (int plane = first; plane < last; plane++) {
     for (int i = 0; i < 9; i++)
@@ -64,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         const float2 both = mixed(x(before0), x(own0), x(before1), x(own1), x(after1), x(own2), x(after2), plane > 0,
                                   plane < n.planes - 1);
         const float bias = ((const float*)&biases)[i];
-        values[0][i] = ACTIVATION(both.x + bias, slope), values[1][i] = ACTIVATION(both.y + bias, slope);
+        values[0][i] = ACTIVATION(both.x / 16 + bias, slope), values[1][i] = ACTIVATION(both.y / 16 + bias, slope);
       }
 #pragma unroll
       for (int half = 0; half < 2; half++) {

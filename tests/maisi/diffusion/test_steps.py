@@ -91,3 +91,19 @@ def test_multistep_is_of_second_order_on_a_flow_with_a_known_end():
     assert 3.3 < error("multistep", 20) / error("multistep", 40) < 4.5
     assert error("multistep", 10) < error("euler", 30)
     assert error("multistep", 1000) < 1e-4  # where some timesteps are equal
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(4, 3, 5), (4, 3, 5)], [(4, 2, 5), (4, 3, 5)]], ids=["as foreseen", "another shape"]
+)
+def test_noise_that_is_drawn_ahead_is_that_of_its_seed(monkeypatch, shapes):
+    def on_a_gpu(self, *args, start=Noise.__init__):
+        start(self, *args)
+        self.generator = torch.Generator()
+
+    monkeypatch.setattr(Noise, "__init__", on_a_gpu)
+    (earlier := Noise(3, CPU)).latent((4, 3, 5))
+    ahead, generator = earlier.following(9), torch.Generator().manual_seed(9)
+    assert ahead._ahead is not None
+    for shape in shapes:
+        assert torch.equal(ahead.latent(shape), torch.randn(1, *shape, generator=generator))
