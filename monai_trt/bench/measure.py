@@ -3,6 +3,7 @@
 import copy
 import mmap
 import os
+import re
 import statistics
 import sys
 import time
@@ -26,6 +27,7 @@ from monai_trt.torch_internals import tree_leaves, tree_map_only
 
 _SECONDS, _LEAST_CALLS = 0.7, 5
 _SWITCHES = 8
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")  # which torch's exporter puts into its errors
 
 
 @dataclass
@@ -108,7 +110,7 @@ def _attempt(result: Result, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     except Exception as error:  # one peer's failure is a result, and must not cost the others theirs
         kind = "" if isinstance(error, Unavailable) else f"{type(error).__name__}: "
-        result.reason = kind + str(error).strip().partition("\n")[0][:300]
+        result.reason = kind + _COLOURS.sub("", str(error)).strip().partition("\n")[0][:300]
         return None
     finally:
         torch.cuda.empty_cache()

@@ -2,7 +2,7 @@
 
 import json
 import platform
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict
 from pathlib import Path
 from statistics import geometric_mean
@@ -77,10 +77,14 @@ def table(results: list[Result]) -> str:
             ]
             rows.append([result.work, result.runner, *cells])
 
-    notes = list(dict.fromkeys(f"{result.runner}: {result.reason}" for result in results if result.reason))
+    failed = defaultdict(list)
+    for result in filter(lambda result: result.reason, results):
+        failed[result.runner, result.reason].append(result.work)
+    notes = [f"{runner}: {reason} ({', '.join(works)})" for (runner, reason), works in failed.items()]
     for peer in dict.fromkeys(result.runner for result in results if result.runner != "monai_trt"):
         if ratios := [ms / ours[work] for work, ms in times(results, peer).items() if work in ours]:
-            notes.append(f"monai_trt is {geometric_mean(ratios):.2f} times as fast as {peer}, as a geometric mean")
+            mean = f"as a geometric mean over {len(ratios)} of the {len(ours)} workloads"
+            notes.append(f"monai_trt is {geometric_mean(ratios):.2f} times as fast as {peer}, {mean}")
     best = times(results, *IN_PYTORCH)
     for runner in ("monai_trt", "portable") if best != eager else ():
         if ratios := [best[work] / ms for work, ms in times(results, runner).items() if work in best]:

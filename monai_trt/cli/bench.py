@@ -17,7 +17,12 @@ _CHART_SUFFIXES = (".svg", ".png", ".pdf")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the flags of `bench`."""
     add = parser.add_argument
-    add("--work", nargs="+", metavar="NAME", help="workloads, such as unet-64 (default: all that need no download)")
+    add(
+        "--work",
+        nargs="+",
+        metavar="NAME",
+        help="workloads, such as unet-64 (default: all seeded ones, or two with --quick)",
+    )
     add("--runner", nargs="+", metavar="NAME", help="runners, such as eager, plain or monai_trt (default: all)")
     add("--volumes", nargs="+", metavar="SIZE", help="whole MAISI volumes instead, such as 256 or 512x512x768")
     add("--bundles", nargs="+", metavar="NAME", help="whole scans instead, with predict: spleen or wholeBody")

@@ -1,8 +1,8 @@
 """Lowers an fp32 graph to fp16 or bf16. Strongly typed TensorRT runs each node in the types that the graph gives.
 
 Matmuls, convolutions and attention run in the low precision. Elementwise nodes, norms and data movement stay low
-while all their activations are, and sums that lead only to convolutions while any is. Everything else, and all that
-comes before the first matmul, stays fp32: so does a diffusion model's timestep sinusoid.
+while all their activations are. So do sums with a convolution's own input that lead only to further convolutions.
+Everything else, and all that comes before the first matmul, stays fp32: so does a diffusion model's timestep sinusoid.
 """
 
 from dataclasses import dataclass
@@ -168,7 +168,10 @@ class _Lowering:
         fits = {index: self._fit(value) for index, value in floats.items() if self._is_constant(value)}
         in_range = all(not fit or (fit == _Fit.TINY and _is_an_offset(node, index)) for index, fit in fits.items())
         is_late = node in self.late_sums
-        are_low = (any if node in self.narrowed_later else all)(value.dtype == self.low for value in activations)
+        wide = [value for value in activations if value.dtype != self.low]
+        are_low = not wide or (
+            node in self.narrowed_later and wide != activations and all(map(self._was_narrowed, wide))
+        )
         follows = not is_late and node.op_type in _FOLLOWERS and are_low
         unbuildable = _is_unbuildable(node, self.low) and not is_marked(node)
         is_matmul = node.op_type in _MATMUL_OR_CONV and not unbuildable and origin_of(node) not in self.precision.kept
@@ -185,6 +188,12 @@ class _Lowering:
             if not activations and node.op_type in _FOLLOWERS | {"ConstantOfShape"}:
                 fill = node.attributes.get_tensor("value") if not floats else None
                 self.adaptable[output] = max([self._fit_of(fill), *fits.values()])
+
+    def _was_narrowed(self, value: ir.Value) -> bool:
+        """Whether a layer has already read these values in the low precision, so that they are known to suit it."""
+        node = value.producer()
+        source = node.inputs[0] if node and is_a(node, "Expand", "Tile") else None
+        return (value, self.low) in self.casts or (source is not None and self._was_narrowed(source))
 
     def _adds_a_layer_scale(self, node: ir.Node, terms: list[ir.Value]) -> bool:
         """Whether a low value is added to another whose channels were scaled in fp32, by as little as 1e-6.

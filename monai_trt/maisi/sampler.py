@@ -36,7 +36,7 @@ from monai_trt.maisi.networks import Networks, checkpoint_names
 from monai_trt.maisi.networks.download import download
 from monai_trt.maisi.values import integer
 from monai_trt.process.side_by_side import import_tracers, side_by_side
-from monai_trt.runs.distributed import World, own_device
+from monai_trt.runs.distributed import own_device, world_size
 from monai_trt.runs.timing import StageTimer
 
 logger = logging.getLogger(__name__)
@@ -241,7 +241,7 @@ class Sampler:
         modality = self.job.modality
         with timer.timing("denoise"):
             latent = self._denoise(context, noise, self.job.steps)
-            following = noise.seed + World().size
+            following = noise.seed + world_size()
             self._next_noise = {following: noise.following(following)}
         with timer.timing("decode"):
             image = modality.intensities(self._decode(latent, context.mask.size))

@@ -19,11 +19,16 @@ _PATIENCE = timedelta(days=30)  # for a slower process. If one dies, torchrun en
 _runs = itertools.count()
 
 
+def world_size() -> int:
+    """The number of processes that torchrun has started, or 1. Unlike a `World`, it contacts none of them."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
 class World:
     """This process's `rank` among the `size` processes of the run. Without torchrun it is the only one."""
 
     def __init__(self) -> None:
-        self.rank, self.size = _rank(), int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+        self.rank, self.size = _rank(), world_size()
         # torchrun's store outlives a restart, and a script may start several runs.
         self._prefix = f"monai_trt/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_runs)}"
         try:

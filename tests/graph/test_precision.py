@@ -94,6 +94,12 @@ def test_a_sum_with_the_input_is_narrow_if_only_convolutions_read_it(is_returned
     assert input_types(graph, "Relu") == {ir.DataType.FLOAT if is_returned else ir.DataType.FLOAT16} and error < 2e-3
 
 
+def test_a_sum_with_values_that_no_convolution_reads_stays_wide():
+    model = Net(lambda self, x, level: self.convolution(self.convolution(x) + level + -1024))
+    model.convolution = torch.nn.Conv2d(2, 2, 1)
+    assert error_in_fp16(model.to(DEVICE), {"x": rand(2, 2, 5, 5), "level": 1024 + rand(2, 2, 5, 5)})[1] < 2e-3
+
+
 class DeepStream(torch.nn.Module):
     def __init__(self):
         super().__init__()

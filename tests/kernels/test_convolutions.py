@@ -18,6 +18,7 @@ from monai_trt.kernels.conversion import matcher as conversion
 from monai_trt.kernels.convolution import resident, sliding, stem, streamed, tiled
 from monai_trt.kernels.convolution.nodes import alone
 from monai_trt.kernels.doubling import matcher as doubling
+from monai_trt.kernels.doubling.mixing import Mixing
 from monai_trt.kernels.neighbours import Activation
 from monai_trt.kernels.nodes import kernel_of
 from monai_trt.kernels.norm import settings as norm
@@ -72,7 +73,8 @@ def test_the_portable_kernels_compile_for(monkeypatch, architecture):
         attention.ShiftedSettings(32, attention.Tiles(64, 64, 4, 3)).kernel(1.0),
         conversion._kernel(wide, image, image.dtype, moves=1),
         norm.moments_kernel(image),
-        doubling._kernel(image, is_nearest=False, adds=True),
+        doubling.doubling_kernel(image, axes=2, adds=True),
+        Mixing(32, gives_moments=True).kernel(image.dtype, np.ones(32), Activation("elu")),
         norm.affine_kernel(NormNode(image, 2, np.ones(8), np.ones(8), 1e-5), 8),
         norm.normalise_kernel(image, norm.NormaliseSettings(1, True, False, True, Activation("silu"))),
     ]

@@ -327,3 +327,12 @@ def test_weights_from_files_are_not_drawn_first(trained, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "uniform_", lambda *args, **kwargs: drawn.append(1) or uniform(*args, **kwargs))
     assert trained().networks.origin == "files" and not drawn
     assert trained(weights=None).networks.origin == "random" and drawn
+
+
+def test_a_sample_needs_no_other_process_and_follows_from_its_seed_alone(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")  # with no address at which to meet
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    sampler = Sampler(size=(32, 32, 32), steps=1, eager=True)
+    alone, _, foreseen = (sampler.sample(seed).image for seed in (5, 3, 5))
+    assert np.array_equal(alone, foreseen)

@@ -42,9 +42,10 @@ def _without_the_image(edit: Editor, node: ir.Node) -> ir.Value | None:
     """A transformer flattens the image and makes tokens of it again, which would move them twice."""
     flattening = node.inputs[0].producer() if _order_of(node) == [0, 2, 1] and node.inputs[0] else None
     image = flattening.inputs[0] if flattening and is_a(flattening, "Reshape") else None
-    first, (batch, channels, *grid) = image.producer() if image else None, shape_of(image) or [None, None]
-    if first is None or first.inputs[0] is None or _order_of(first) != [0, len(grid) + 1, *range(1, len(grid) + 1)]:
+    first, rank = image.producer() if image else None, len(shape_of(image))
+    if first is None or rank < 3 or first.inputs[0] is None or _order_of(first) != [0, rank - 1, *range(1, rank - 1)]:
         return None
+    batch, channels, *grid = shape_of(image)
     is_fixed = all(isinstance(size, int) for size in (channels, *grid))
     if is_fixed and shape_of(node.outputs[0]) == [batch, math.prod(grid), channels]:
         return edit.reshape(first.inputs[0], [math.prod(grid), channels])

@@ -18,14 +18,17 @@ def test_patches(sizes, patch, bias):
     assert "Conv" not in operators(model)
 
 
-@pytest.mark.parametrize(("flat", "transposes"), [([0, 5, 4], 1), ([0, 4, 5], 3)])
+@pytest.mark.parametrize(("flat", "transposes"), [([1, 5, 4], 2), ([1, 4, 5], 4)])
 def test_patches_that_become_tokens_again_are_not_moved(flat, transposes):
     nodes = [
         node("Conv", "x,w", "image", strides=[8, 8]),
         node("Reshape", "image,flat", "rows"),
         node("Transpose", "rows", "y", perm=[0, 2, 1]),
+        node("Reshape", "vector,flat", "other"),
+        node("Transpose", "other", "z", perm=[0, 2, 1]),
     ]
-    model = model_of(nodes, {"x": ["batch", 2, 16, 16]}, {"w": random(5, 2, 8, 8), "flat": np.array(flat)})
+    inputs, weights = {"x": [1, 2, 16, 16], "vector": [20]}, {"w": random(5, 2, 8, 8), "flat": np.array(flat)}
+    model = model_of(nodes, inputs, weights, ("y", "z"))
     assert_rewritten(model, patch_embedding=1)
     assert operators(model).count("Transpose") == transposes
 
