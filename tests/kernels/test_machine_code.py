@@ -52,7 +52,7 @@ def test_no_kernel_touches_memory_before_its_wait_or_waits_for_each_product(monk
             assert text.count("WARPGROUP.DEPBAR") < text.count("HGMMA"), function
 
 
-@pytest.mark.parametrize(("keys", "size"), [(17, 32), (224, 64), (320, 64)])
+@pytest.mark.parametrize(("keys", "size"), [(17, 32), (208, 64), (320, 64)])
 def test_the_scores_of_few_keys_stay_in_registers(monkeypatch, tmp_path, keys, size):
     monkeypatch.setattr(gpu, "architecture", lambda: gpu.HOPPER)
     settings = ShortSettings(HeadGeometry(1, size, 1, *[Packing()] * 4, ()), keys, is_bf16=False)

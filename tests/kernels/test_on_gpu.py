@@ -151,7 +151,8 @@ def test_a_conversion_is_exact(moves, sizes, types):
 
 
 @pytest.mark.parametrize("name", ["UNet", "grouped", "sums"])
-def test_the_inside_of_a_chain_is_replayed_for_new_inputs_and_addresses(hook, name):
+def test_the_inside_of_a_chain_is_replayed_for_new_inputs_and_addresses(hook, monkeypatch, name):
+    monkeypatch.setattr("monai_trt.runtime.cuda.engine._MOST_KEPT", 0)  # as for large scratch memory
     model, x, _ = case(name)
     model, addresses = hook(model, precision="fp16", dynamic_batchsize=[1, 2, 4], verify=False), []
     for batch, stream in [(2, torch.cuda.Stream()), (2, None), (3, None)]:  # each stream has memory of its own

@@ -92,7 +92,7 @@ class ShortSettings(Sizing):
         """Returns the kernel for scores that are multiplied by `scale`."""
         size, keys = self.geometry.size, self.keys + -self.keys % _LEAST_SIDE
         shared_bytes = 2 * 128 * (keys + 64)
-        macros = {"width": size, "keys": keys, "blocks": 3 if keys <= 224 else 2}
+        macros = {"width": size, "keys": keys, "blocks": 3 if keys <= 208 else 2}
         products = wgmma("score", keys // 2) | wgmma("mix", size, in_registers=True, by_rows=True)
         dtype, sizes = ir.DataType.BFLOAT16 if self.is_bf16 else ir.DataType.FLOAT16, tuple(_sizes(self.geometry, 1, 1))
         code = nvrtc.compiled(["hopper", "attention/short"], dtype, macros | products, sizes, shared_bytes)
