@@ -179,6 +179,21 @@ def is_image(value: ir.Value) -> bool:
     return value.dtype in _FLOATS and 3 <= len(shape) <= 5 and isinstance(shape[1], int)
 
 
+def to_tokens(rank: int) -> list[int]:
+    """Returns the order of axes that moves an image's channels to the end."""
+    return [0, *range(2, rank), 1]
+
+
+def to_image(rank: int) -> list[int]:
+    """Returns the order of axes that moves the channels of tokens to the second place."""
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
+def is_transpose(node: ir.Node | None, order: list[int]) -> bool:
+    """Whether a node puts the axes in this order."""
+    return node is not None and is_a(node, "Transpose") and list(node.attributes.get_ints("perm", [])) == order
+
+
 def has_fixed_sizes(image: ir.Value) -> bool:
     """Whether only an image's batch may vary."""
     return all(isinstance(size, int) for size in shape_of(image)[1:])

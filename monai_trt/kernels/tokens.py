@@ -34,21 +34,6 @@ def are_tokens(value: ir.Value) -> bool:
     return fits and len(shapes[1]) > 1 and width % CHUNK == 0 and 0 not in shapes[1]
 
 
-def to_tokens(rank: int) -> list[int]:
-    """Returns the order of axes that moves an image's channels to the end."""
-    return [0, *range(2, rank), 1]
-
-
-def to_image(rank: int) -> list[int]:
-    """Returns the order of axes that moves the channels of tokens to the second place."""
-    return [0, rank - 1, *range(1, rank - 1)]
-
-
-def is_transpose(node: ir.Node | None, order: list[int]) -> bool:
-    """Whether a node puts the axes in this order."""
-    return node is not None and is_a(node, "Transpose") and list(node.attributes.get_ints("perm", [])) == order
-
-
 def keeps_channels(node: ir.Node) -> bool:
     """Whether a node reshapes only the voxels of an image."""
     if not is_a(node, *RESHAPES) or (source := node.inputs[0]) is None:

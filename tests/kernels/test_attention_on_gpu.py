@@ -101,7 +101,7 @@ def test_the_kernel_for_few_keys(samples, queries, keys, size, dtype, last_key):
         ir.val(name, TYPES[dtype], ir.Shape(x.shape)) for name, x in zip("qkvr", (*given, result), strict=True)
     )
     axes = Axis(1, by_length=True), Axis(3), Axis(1, by_queries=True), Axis(size)
-    kernel = ShortSettings(HeadGeometry(3, size, 3, *[Packing()] * 4, axes), keys, dtype == torch.bfloat16).kernel(0.3)
+    kernel = ShortSettings(HeadGeometry(3, size, 3, *[Packing()] * 4, axes), keys, TYPES[dtype]).kernel(0.3)
     on_the_gpu(kernel_node(kernel, operands, [output]), None, given, [result])
     expected = (0.3 * query.double() @ key.double().mT).softmax(-1) @ value.double()
     assert torch.equal(result.isnan(), expected.isnan())

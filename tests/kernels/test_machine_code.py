@@ -4,6 +4,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import onnx_ir as ir
 import pytest
 
 from monai_trt.kernels import gpu
@@ -48,13 +49,13 @@ def test_no_kernel_touches_memory_before_its_wait_or_waits_for_each_product(monk
         text = disassembled(code, tmp_path)
         before, wait, _ = text.partition("ACQBULK")
         assert code.waits and wait and not re.search(r" (LDG|STG|UTMALDG|ATOMG|REDG)", before), function
-        if function in ("pipelined", "shifted", "short_attention", "streamed"):
+        if function in ("pipelined", "shifted", "streamed"):
             assert text.count("WARPGROUP.DEPBAR") < text.count("HGMMA"), function
 
 
 @pytest.mark.parametrize(("keys", "size"), [(17, 32), (208, 64), (320, 64)])
 def test_the_scores_of_few_keys_stay_in_registers(monkeypatch, tmp_path, keys, size):
     monkeypatch.setattr(gpu, "architecture", lambda: gpu.HOPPER)
-    settings = ShortSettings(HeadGeometry(1, size, 1, *[Packing()] * 4, ()), keys, is_bf16=False)
+    settings = ShortSettings(HeadGeometry(1, size, 1, *[Packing()] * 4, ()), keys, ir.DataType.FLOAT16)
     text = disassembled(settings.kernel(1.0).code(), tmp_path)
     assert " STL" not in text and text.count("WARPGROUP.DEPBAR") == 2

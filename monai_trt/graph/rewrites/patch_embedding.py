@@ -8,7 +8,7 @@ import math
 import onnx_ir as ir
 
 from monai_trt.graph.editing import Editor, replace_nodes
-from monai_trt.graph.matching import dense_convolution, is_a, shape_of
+from monai_trt.graph.matching import dense_convolution, is_a, is_transpose, shape_of, to_image, to_tokens
 
 _LEAST_TAPS = 64
 
@@ -35,22 +35,18 @@ def _replacement(edit: Editor, node: ir.Node) -> ir.Value | None:
     tokens = edit.node("MatMul", [edit.reshape(patches, [*grid, len(matrix)]), matrix], shape)
     if found.bias is not None:
         tokens = edit.node("Add", [tokens, found.bias], shape)
-    return edit.transpose(tokens, [0, rank + 1, *range(1, rank + 1)])
+    return edit.transpose(tokens, to_image(rank + 2))
 
 
 def _without_the_image(edit: Editor, node: ir.Node) -> ir.Value | None:
     """A transformer flattens the image and makes tokens of it again, which would move them twice."""
-    flattening = node.inputs[0].producer() if _order_of(node) == [0, 2, 1] and node.inputs[0] else None
+    flattening = node.inputs[0].producer() if is_transpose(node, to_tokens(3)) and node.inputs[0] else None
     image = flattening.inputs[0] if flattening and is_a(flattening, "Reshape") else None
     first, rank = image.producer() if image else None, len(shape_of(image))
-    if first is None or rank < 3 or first.inputs[0] is None or _order_of(first) != [0, rank - 1, *range(1, rank - 1)]:
+    if first is None or rank < 3 or first.inputs[0] is None or not is_transpose(first, to_image(rank)):
         return None
     batch, channels, *grid = shape_of(image)
     is_fixed = all(isinstance(size, int) for size in (channels, *grid))
     if is_fixed and shape_of(node.outputs[0]) == [batch, math.prod(grid), channels]:
         return edit.reshape(first.inputs[0], [math.prod(grid), channels])
     return None
-
-
-def _order_of(node: ir.Node) -> list[int]:
-    return list(node.attributes.get_ints("perm", [])) if is_a(node, "Transpose") else []

@@ -79,7 +79,7 @@ class ShortSettings(Sizing):
 
     geometry: HeadGeometry
     keys: int
-    is_bf16: bool
+    dtype: ir.DataType
 
     def launch(self, shapes: Shapes) -> Launch:
         samples, queries, keys, result = self.geometry.sizes(shapes)
@@ -94,8 +94,8 @@ class ShortSettings(Sizing):
         shared_bytes = 2 * 128 * (keys + 64)
         macros = {"width": size, "keys": keys, "blocks": 3 if keys <= 208 else 2}
         products = wgmma("score", keys // 2) | wgmma("mix", size, in_registers=True, by_rows=True)
-        dtype, sizes = ir.DataType.BFLOAT16 if self.is_bf16 else ir.DataType.FLOAT16, tuple(_sizes(self.geometry, 1, 1))
-        code = nvrtc.compiled(["hopper", "attention/short"], dtype, macros | products, sizes, shared_bytes)
+        sizes = tuple(_sizes(self.geometry, 1, 1))
+        code = nvrtc.compiled(["hopper", "attention/short"], self.dtype, macros | products, sizes, shared_bytes)
         return Kernel("short_attention", self, code, slopes=(scale * math.log2(math.e),), channels_last=False)
 
 

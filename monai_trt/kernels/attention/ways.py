@@ -56,7 +56,7 @@ def ways(layer: Layer, on_hopper: bool) -> list[Way]:
             is_huge = math.prod(layer.sizes[:3]) * layer.geometry.heads >= LEAST_FOR_POLYNOMIALS
             return [*found, *(ShiftedSettings(size, tiles, 2) for tiles in _WITH_POLYNOMIALS if is_huge)]
     elif on_hopper and _is_short(layer):
-        short = ShortSettings(layer.geometry, _keys(layer), layer.dtype == ir.DataType.BFLOAT16)
+        short = ShortSettings(layer.geometry, _keys(layer), layer.dtype)
         return [short, _flash(layer, _tiles(layer)[0]), *_libraries(layer)]
     return [*found, *(_flash(layer, tiles) for tiles in _tiles(layer)), *_libraries(layer)]
 

@@ -8,22 +8,23 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from monai_trt.graph.matching import constant, is_a, is_marked, only_reader, private_producer, shape_of
+from monai_trt.graph.matching import (
+    constant,
+    is_a,
+    is_marked,
+    is_transpose,
+    only_reader,
+    private_producer,
+    shape_of,
+    to_image,
+)
 from monai_trt.graph.sizes import usual_shape
 from monai_trt.graph.strides import RESHAPES
 from monai_trt.kernels import neighbours
 from monai_trt.kernels.layer_norm.matcher import has_a_norm
 from monai_trt.kernels.nodes import CHUNK, MOST_VOXELS
 from monai_trt.kernels.sizing import Shapes, require
-from monai_trt.kernels.tokens import (
-    ScaledSum,
-    are_tokens,
-    for_each_channel,
-    is_transpose,
-    keeps_channels,
-    sum_of,
-    to_image,
-)
+from monai_trt.kernels.tokens import ScaledSum, are_tokens, for_each_channel, keeps_channels, sum_of
 from monai_trt.options import Shape
 
 _WIDEST = 2**20  # so that the offsets within a tile have 32 bits

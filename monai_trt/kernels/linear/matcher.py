@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from monai_trt.graph.matching import shape_of
+from monai_trt.graph.matching import shape_of, to_image, to_tokens
 from monai_trt.kernels.linear import settings
 from monai_trt.kernels.linear.layer import Linear
 from monai_trt.kernels.linear.settings import EPILOGUE, Variant
 from monai_trt.kernels.nodes import add_kernel, editor_at
-from monai_trt.kernels.tokens import is_from_a_kernel, to_image, to_tokens
+from monai_trt.kernels.tokens import is_from_a_kernel
 
 
 def put(layer: Linear, tile: Variant) -> None:

@@ -6,10 +6,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from monai_trt.graph.editing import Editor, integers
-from monai_trt.graph.matching import is_a, only_reader, shape_of
+from monai_trt.graph.matching import is_a, is_transpose, only_reader, shape_of, to_image, to_tokens
 from monai_trt.graph.naming import name_nodes
 from monai_trt.kernels.nodes import View, can_be_channels_last, has_channels_last, kernel_of
-from monai_trt.kernels.tokens import is_transpose, to_image, to_tokens
 
 _MARK, _PLAIN = "monai_trt.channels_last", "monai_trt.plain"
 

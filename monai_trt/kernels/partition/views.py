@@ -3,11 +3,11 @@
 import onnx_ir as ir
 
 from monai_trt.graph.editing import Editor
-from monai_trt.graph.matching import is_a, shape_of
+from monai_trt.graph.matching import is_a, is_transpose, shape_of, to_image, to_tokens
 from monai_trt.graph.sizes import corners
 from monai_trt.graph.strides import RESHAPES
 from monai_trt.kernels.nodes import View, add_kernel, can_be_channels_last, has_channels_last, kernel_of, take_over
-from monai_trt.kernels.tokens import is_transpose, keeps_channels, to_image, to_tokens
+from monai_trt.kernels.tokens import keeps_channels
 
 _FOR_IMAGES = "AveragePool", "MaxPool", "Resize", "GroupNormalization", "InstanceNormalization"
 

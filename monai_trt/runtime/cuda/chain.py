@@ -44,12 +44,14 @@ class Chain:
     def __init__(self, steps: list[Step], outputs: list[str], channels_last: Sequence[str] = ()) -> None:
         self.steps, self.outputs, self._channels_last, self.copies_all = steps, outputs, channels_last, False
         self.dtypes = {name: dtype for step in steps for name, dtype in step.dtypes.items()}
-        computed = {name for step in steps for name in step.outputs}
-        self.inputs = [name for name in self.dtypes if name not in computed]
+        self._first = {name: index for index, step in enumerate(steps) for name in step.outputs}  # that uses a value
+        self.inputs = [name for name in self.dtypes if name not in self._first]
         self._owners: dict[str, str] = {}  # of each view, the value whose memory it shares
         for step in steps:
             if getattr(step, "is_view", False):
                 self._owners[step.outputs[0]] = self._owners.get(step.inputs[0], step.inputs[0])
+        self._last = {self._owners.get(name, name): at for at, step in enumerate(steps) for name in _operands(step)}
+        self._last |= dict.fromkeys(outputs, len(steps))
         engines = [step for step in steps if not getattr(step, "is_one_launch", False)]
         self._of_engines = {self._owners.get(name, name) for step in engines for name in _operands(step)}
         self._offsets: Offsets = {}
@@ -104,17 +106,14 @@ class Chain:
         self._copied = {name: sizes[name] for name in (edges if self.copies_all else small) if has_driver_bindings()}
         owners = {name: name for name in edges} | self._owners
         self._outer = {name: owner for name, owner in owners.items() if owner in edges and owner not in self._copied}
-        self._pieces = self._known_pieces.setdefault(tuple(self._copied), list(self._pieces_of_steps()))
+        if (copied := tuple(self._copied)) not in self._known_pieces:
+            self._known_pieces[copied] = list(self._pieces_of_steps())
+        self._pieces = self._known_pieces[copied]
 
     def _arrange(self, sizes: dict[str, int], scratches: list[int]) -> int:
         """Places the values and each step's own scratch, and returns the bytes that all need."""
-        first = {name: index for index, step in enumerate(self.steps) for name in step.outputs}
-        last = {
-            self._owners.get(name, name): index for index, step in enumerate(self.steps) for name in _operands(step)
-        }
-        last |= dict.fromkeys(self.outputs, len(self.steps))
         buffers: dict[str | Step, Buffer] = {
-            name: Buffer(size, first.get(name, 0), last[name])
+            name: Buffer(size, self._first.get(name, 0), self._last[name])
             for name, size in sizes.items()
             if name not in self._outer and name not in self._owners
         }

@@ -198,6 +198,14 @@ def test_after_a_failed_capture_the_steps_are_launched(gpu, caplog, cuda_graph, 
     assert (gpu.replays, len(warnings_in(caplog))) == (0, cuda_graph)
 
 
+@with_and_without_graph
+def test_a_step_that_cannot_be_captured_gives_one_warning_if_a_graph_was_asked_for(gpu, caplog, cuda_graph):
+    engine, steps = engine_of(gpu, cuda_graph)
+    steps[2].is_capturable = lambda stream: False
+    check_calls(gpu, engine, [8] * 6)
+    assert (gpu.replays, len(warnings_in(caplog))) == (0, cuda_graph)
+
+
 @pytest.mark.parametrize("method", ["configure", "after_enqueue"])
 def test_a_failed_step_harms_neither_the_callers_memory_nor_the_next_call(gpu, monkeypatch, method):
     def fail(*_):

@@ -53,7 +53,7 @@ def test_a_call_does_not_wait_for_its_engine(hook, caplog, monkeypatch, use_cuda
     torch.cuda.synchronize()
     model(x, 3.0)
     assert not torch.cuda.current_stream().query()
-    assert is_replayed(model) and not any("graph" in warning for warning in warnings_in(caplog))
+    assert is_replayed(model) and not warnings_in(caplog)
 
 
 def test_a_new_shape_on_a_thread_that_has_not_used_the_gpu(hook):
